@@ -1,0 +1,3 @@
+from maitre.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""maitre.toml: its schema, its meaning and its reloading."""

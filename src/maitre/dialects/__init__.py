@@ -1,0 +1,1 @@
+"""Wire formats: requests, replies, streams, refusals and errors. No I/O."""

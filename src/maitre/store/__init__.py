@@ -1,0 +1,1 @@
+"""What maitre keeps on disk."""
