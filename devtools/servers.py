@@ -1,0 +1,79 @@
+"""llama.cpp, Ollama and maitre itself, each on a free loopback port and in a scratch folder."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from devtools.model import model_file
+from devtools.processes import LOG_NAME, answers, free_port, running, scratch_folder
+from devtools.programs import program
+
+MODEL_NAME = "tiny"
+MAITRE = (sys.executable, "-m", "maitre")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # without /v1
+    process: subprocess.Popen[bytes]
+    home: Path  # its scratch folder; a gateway's MAITRE_HOME
+
+    def output(self) -> str:
+        """What it has printed so far."""
+        return (self.home / LOG_NAME).read_text(errors="replace")
+
+
+def environment(without: str | tuple[str, ...], **settings: str) -> dict[str, str]:
+    """Our environment plus `settings`, less the developer's own variables that start with `without`."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(without)} | settings
+
+
+@contextmanager
+def llama_server(*flags: str, layers: int | None = 3) -> Iterator[Server]:
+    """A llama.cpp serving the model `tiny`. `layers=None` is the whole model."""
+    command: list[str | Path] = [program("llama-server"), "-m", model_file(layers), "--alias", MODEL_NAME]
+    port = free_port()
+    command += ["--offline", "--host", "127.0.0.1", "--port", str(port), *flags]
+    with (
+        scratch_folder() as home,
+        running(command, home, lambda: answers(port, "/health"), environment("LLAMA_")) as process,
+    ):
+        yield Server(f"http://127.0.0.1:{port}", process, home)
+
+
+@contextmanager
+def ollama(layers: int | None = 3) -> Iterator[Server]:
+    """An Ollama that has the model `tiny`, and does not use the cloud."""
+    binary, model = program("ollama"), model_file(layers)
+    port = free_port()
+    with scratch_folder() as home:
+        env = environment("OLLAMA_", HOME=str(home), OLLAMA_HOST=f"127.0.0.1:{port}", OLLAMA_NO_CLOUD="1")
+        with running([binary, "serve"], home, lambda: answers(port, "/api/version"), env) as process:
+            (home / "Modelfile").write_text(f'FROM "{model}"\n')
+            created = subprocess.run([binary, "create", MODEL_NAME], cwd=home, env=env, capture_output=True)
+            if created.returncode:
+                raise RuntimeError(f"ollama create failed:\n{created.stderr.decode(errors='replace')}")
+            yield Server(f"http://127.0.0.1:{port}", process, home)
+
+
+@contextmanager
+def gateway(
+    config_text: str | None = None, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0
+) -> Iterator[Server]:
+    """`maitre serve ARGS`, with `config_text` as its maitre.toml. `command` is how to run maitre."""
+    with scratch_folder() as home:
+        if config_text is not None:
+            (home / "maitre.toml").write_text(config_text)
+        serve = [*command, "serve", "--listen", f"127.0.0.1:{port}", *args]
+        announcement = home / "gateway.json"
+
+        def announced() -> bool:
+            return announcement.exists() and announcement.stat().st_size > 0
+
+        with running(serve, home, announced, environment("MAITRE_", MAITRE_HOME=str(home))) as process:
+            yield Server(json.loads(announcement.read_text())["url"], process, home)
