@@ -1,0 +1,125 @@
+"""Start the instant upstream, and each kind of proxy in front of it."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from string import Template
+
+from benchmarks.cores import OTHER_CORES, PROXY_CORE
+from benchmarks.payloads import COMPLETION, MODEL, MODELS
+from devtools.cache import cached
+from devtools.processes import answers, free_port, running, scratch_folder
+from devtools.programs import program
+from devtools.servers import MAITRE, Server, gateway
+
+LITELLM_VERSION = "1.108.22"
+LITELLM_KEY = f"sk-{secrets.token_hex(16)}"
+LITELLM_OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_LOCAL_AUTOROUTER_PRESETS": "True",
+    "LITELLM_LOCAL_BLOG_POSTS": "True",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
+    "LITELLM_TELEMETRY_DISABLED": "true",
+}
+
+NGINX_CONFIG = Template("""
+daemon off;
+master_process off;
+pid nginx.pid;
+events { worker_connections 1024; }
+http {
+    access_log off;
+    default_type application/json;
+    keepalive_requests 100000000;
+    client_body_buffer_size 1m;
+    client_body_temp_path temp;
+    fastcgi_temp_path temp;
+    proxy_temp_path temp;
+    scgi_temp_path temp;
+    uwsgi_temp_path temp;
+    $upstreams
+    server {
+        listen 127.0.0.1:$port;
+        $locations
+    }
+}
+""")
+
+
+@contextmanager
+def nginx(cores: list[str], locations: str, upstreams: str = "") -> Iterator[Server]:
+    port = free_port()
+    with scratch_folder() as home:
+        config = NGINX_CONFIG.substitute(port=port, locations=locations, upstreams=upstreams)
+        (home / "nginx.conf").write_text(config)
+        command = [*cores, str(program("nginx")), "-e", "stderr", "-p", str(home), "-c", "nginx.conf"]
+        with running(command, home, lambda: answers(port, "/v1/models")) as process:
+            yield Server(f"http://127.0.0.1:{port}", process, home)
+
+
+def instant_upstream() -> AbstractContextManager[Server]:
+    # A plain `return` answers before the body has arrived, and a proxy then drops that connection
+    # without sending the rest. `mirror` makes nginx read the whole body first, as a model server does;
+    # it then finds no such file, and that "error page" is the completion.
+    locations = f"""
+        location = /v1/chat/completions {{ mirror /sink; log_not_found off; error_page 404 = @completion; }}
+        location = /sink {{ internal; return 204; }}
+        location @completion {{ return 200 '{json.dumps(COMPLETION)}'; }}
+        location = /v1/models {{ return 200 '{json.dumps(MODELS)}'; }}
+        location / {{ return 404; }}
+    """
+    return nginx(OTHER_CORES, locations)
+
+
+def nginx_proxy(upstream: str) -> AbstractContextManager[Server]:
+    address = upstream.removeprefix("http://")
+    return nginx(
+        PROXY_CORE,
+        'location / { proxy_pass http://model; proxy_http_version 1.1; proxy_set_header Connection ""; }',
+        f"upstream model {{ server {address}; keepalive 128; keepalive_requests 100000000; }}",
+    )
+
+
+@contextmanager
+def bare_proxy(loop_name: str, upstream: str) -> Iterator[Server]:
+    port = free_port()
+    script = Path(__file__).with_name("bare_proxy.py")
+    command = [*PROXY_CORE, sys.executable, str(script), str(port), upstream, loop_name]
+    with scratch_folder() as home, running(command, home, lambda: answers(port, "/v1/models")) as process:
+        yield Server(f"http://127.0.0.1:{port}", process, home)
+
+
+def maitre(config_text: str, upstream: str) -> AbstractContextManager[Server]:
+    """`config_text` follows a provider named `bench`, and can set up the queue of that name."""
+    provider = f'[providers.bench]\nbase_url = "{upstream}/v1"\n'
+    return gateway(provider + config_text, command=[*PROXY_CORE, *MAITRE])
+
+
+@contextmanager
+def litellm(upstream: str) -> Iterator[Server]:
+    venv = cached(f"litellm-{LITELLM_VERSION}", install_litellm)
+    route = {"model": f"openai/{MODEL}", "api_base": f"{upstream}/v1", "api_key": "made-up"}
+    port = free_port()
+    command = [*PROXY_CORE, str(venv / "bin/litellm"), "--config", "config.yaml"]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    with scratch_folder() as home:
+        config = {"model_list": [{"model_name": MODEL, "litellm_params": route}]}
+        (home / "config.yaml").write_text(json.dumps(config))  # JSON is YAML
+        # None of the developer's own keys, databases or proxies: only these variables.
+        env = {"PATH": os.environ["PATH"], "HOME": str(home), "LITELLM_MASTER_KEY": LITELLM_KEY}
+        env |= LITELLM_OFFLINE
+        with running(command, home, lambda: answers(port, "/health/liveliness"), env) as process:
+            yield Server(f"http://127.0.0.1:{port}", process, home)
+
+
+def install_litellm(venv: Path) -> None:
+    print(f"Installing LiteLLM {LITELLM_VERSION} into {venv}, once...", file=sys.stderr)
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "--quiet", f"litellm[proxy]=={LITELLM_VERSION}"], check=True)
