@@ -32,6 +32,7 @@ LITELLM_OFFLINE = {
 NGINX_CONFIG = Template("""
 daemon off;
 master_process off;
+user $user;  # read only under root, where some builds default to a group that is missing
 pid nginx.pid;
 events { worker_connections 1024; }
 http {
@@ -57,7 +58,8 @@ http {
 def nginx(cores: list[str], locations: str, upstreams: str = "") -> Iterator[Server]:
     port = free_port()
     with scratch_folder() as home:
-        config = NGINX_CONFIG.substitute(port=port, locations=locations, upstreams=upstreams)
+        user = f"{home.owner()} {home.group()}" if os.geteuid() == 0 else "nobody"
+        config = NGINX_CONFIG.substitute(user=user, port=port, locations=locations, upstreams=upstreams)
         (home / "nginx.conf").write_text(config)
         command = [*cores, str(program("nginx")), "-e", "stderr", "-p", str(home), "-c", "nginx.conf"]
         with running(command, home, lambda: answers(port, "/v1/models")) as process:
