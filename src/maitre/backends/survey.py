@@ -1,0 +1,145 @@
+"""Asking a provider what it is and which models it has."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from maitre.backends.credentials import Headers
+from maitre.backends.http import Http
+from maitre.core.errors import CallError
+from maitre.core.labels import MAX_LENGTH
+from maitre.core.provider import Provider
+from maitre.dialects.usage import count, table
+
+_PATIENCE = 3
+_AFTER_FAILURE = 1
+_LLAMA_DEFAULT_SLOTS = 4  # only its default slots share one context, and nothing else reports that
+
+log = logging.getLogger("maitre")
+
+
+class Facts(Struct, frozen=True):
+    """What a self-hosted server is. The defaults stand for one that was not recognised."""
+
+    kind: str | None = None
+    slots: int | None = 1  # None: it batches any number of calls by itself
+    context_pool: int | None = None
+    one_model: bool = False
+    saves_caches: bool = False
+
+
+class Survey:
+    """What is known of one provider. It is asked again only when calls need it."""
+
+    def __init__(self, http: Http, provider: Provider, on_facts: Callable[[], None]) -> None:
+        self.provider = provider
+        self.models: dict[str, dict[str, Any]] = {}
+        self.facts: Facts | None = None
+        self._http = http
+        self._on_facts = on_facts
+        self._asked = -math.inf
+        self._lasts = 0.0
+        self._facts_due = -math.inf
+        self._slow = False
+        self._task: asyncio.Task[None] | None = None
+
+    def watch_facts(self) -> None:
+        """Keep the facts fresh, without making anyone wait."""
+        if self.provider.self_hosted and time.monotonic() >= self._facts_due:
+            self._start()
+
+    def doubt(self) -> None:
+        """The server may be restarting, perhaps with other flags."""
+        self._facts_due = min(self._facts_due, time.monotonic() + _AFTER_FAILURE)
+
+    def renew(self, max_age: float) -> asyncio.Task[None] | None:
+        """Fetch the models if they are stale. The task to wait for, if that is worth it.
+
+        A self-hosted list decides what must not leave the machine, so it is waited for; another only
+        while there is none. Nobody waits twice for a provider that does not answer.
+        """
+        age = time.monotonic() - self._asked
+        if age < min(max_age, self._lasts):
+            return None
+        task = self._start()
+        needed = self.provider.self_hosted or self._asked == -math.inf or age >= max_age
+        return task if needed and not self._slow else None
+
+    async def list_models(self, clients_own: Headers | None = None) -> dict[str, dict[str, Any]] | None:
+        query = "?limit=1000" if self.provider.dialects[0] == "anthropic" else ""
+        status, body = await self._http.ask(self.provider, "/v1/models" + query, clients_own=clients_own)
+        if status != 200:
+            return None
+        entries = body if isinstance(body, list) else table(body).get("data")
+        named = [(table(entry).get("id"), entry) for entry in entries] if isinstance(entries, list) else []
+        return {name: entry for name, entry in named if isinstance(name, str) and 0 < len(name) <= MAX_LENGTH}
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def _start(self) -> asyncio.Task[None]:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._survey())
+        return self._task
+
+    async def _survey(self) -> None:
+        hosted = self.provider.self_hosted
+        lasts = _AFTER_FAILURE if hosted else 30
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                if (models := await self.list_models()) is not None:
+                    self.models, lasts = models, 5 if hosted else 600
+                if hosted and time.monotonic() >= self._facts_due:
+                    await self._update_facts()
+            self._slow = False
+        except (CallError, TimeoutError) as error:
+            self._slow = isinstance(error, TimeoutError)
+            log.debug("Provider %r could not be asked: %r", self.provider.name, error)
+        self._asked, self._lasts = time.monotonic(), lasts
+        self._facts_due = max(self._facts_due, time.monotonic() + _AFTER_FAILURE)
+
+    async def _update_facts(self) -> None:
+        facts = await self._identify()
+        if facts is not None:
+            self._facts_due = time.monotonic() + 60
+            if facts != self.facts:
+                self.facts = facts
+                self._on_facts()
+
+    async def _identify(self) -> Facts | None:
+        """None while it is loading."""
+        owners = {str(entry.get("owned_by")) for entry in self.models.values()}
+        if batching := owners & {"vllm", "sglang"}:
+            return Facts(batching.pop(), slots=None)
+        if "llama-swap" in owners:
+            return Facts("llama-swap", one_model=True)
+        status, props = await self._http.ask(self.provider, "/props")
+        if status == 503:
+            return None
+        if table(props).get("role") == "router":
+            return Facts("llama.cpp router", one_model=True)
+        if slots := count(table(props).get("total_slots")):
+            context = count(table(props.get("default_generation_settings")).get("n_ctx"))
+            pool = context if slots == _LLAMA_DEFAULT_SLOTS and context else None
+            return Facts("llama.cpp", slots, pool, saves_caches=slots == 1 and await self._saves_caches())
+        if "version" in table((await self._http.ask(self.provider, "/api/version"))[1]):
+            return Facts("Ollama", one_model=True)
+        if "data" in table((await self._http.ask(self.provider, "/api/v0/models"))[1]):
+            return Facts("LM Studio", slots=4, one_model=True)
+        return Facts()
+
+    async def _saves_caches(self) -> bool:
+        """An action that does not exist touches no slot: it gets 501 unless saving is on, and then 400."""
+        status, _ = await self._http.ask(self.provider, "/slots/0?action=probe", {})
+        return status == 400
+
+
+async def refresh(surveys: Iterable[Survey], max_age: float = math.inf) -> None:
+    if tasks := [task for survey in surveys if (task := survey.renew(max_age))]:
+        await asyncio.wait(tasks)

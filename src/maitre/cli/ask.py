@@ -1,0 +1,74 @@
+"""`maitre ask`."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from maitre.cli.output import JsonFlag, connect, print_json, printable
+from maitre.client.environment import inherited_labels
+from maitre.core.errors import MaitreError
+from maitre.core.labels import path_prefix
+
+app = typer.Typer()
+
+
+@app.command()
+def ask(
+    prompt: Annotated[list[str] | None, typer.Argument(help="Default, or with `-`: standard input.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="Default: default_model, else a local one.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    caller: Annotated[str | None, typer.Option(help="Who pays. Default: cli:ask.")] = None,
+    priority: Annotated[str | None, typer.Option(help="interactive, child, background or 0–1000.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Send one chat message through the queue, and print the answer."""
+    words = prompt or ([] if sys.stdin.isatty() else ["-"])
+    text = " ".join(sys.stdin.buffer.read().decode(errors="replace") if word == "-" else word for word in words)
+    if not text.strip():
+        raise MaitreError("Give a prompt, as an argument or on standard input")
+    api = connect()
+    messages = [{"role": role, "content": said} for role, said in (("system", system), ("user", text)) if said]
+    fields = {"model": model or _usual_model(api.call("GET", "/v1/models")), "max_tokens": max_tokens}
+    body = {"messages": messages, "stream": not as_json} | {name: value for name, value in fields.items() if value}
+    labels = {"caller": "cli:ask"} | inherited_labels(os.environ)
+    labels |= {name: value for name, value in (("caller", caller), ("priority", priority)) if value}
+    with api.stream("POST", path_prefix(labels) + "/v1/chat/completions", body, patience=None) as response:
+        if as_json:
+            response.read()
+            print_json(response.json())
+            return
+        for piece in _pieces(response.iter_bytes()):
+            print(printable(piece, keep="\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
+        print()
+
+
+def _usual_model(listing: dict[str, Any]) -> str | None:
+    """None where the gateway has a default. Only a self-hosted model is picked unasked."""
+    if listing.get("default_model"):
+        return None
+    return next((entry["id"] for entry in listing["data"] if entry.get("self_hosted")), None)
+
+
+def _pieces(chunks: Iterable[bytes]) -> Iterator[str]:
+    import msgspec
+
+    from maitre.dialects.streams import Splitter
+    from maitre.dialects.usage import table
+
+    splitter = Splitter(sse=True)
+    for chunk in chunks:
+        for data in map(splitter.data, splitter.feed(chunk)):
+            try:
+                event = table(msgspec.json.decode(data))
+            except msgspec.DecodeError:  # a keep-alive, or [DONE]
+                continue
+            if error := event.get("error"):
+                raise MaitreError(table(error).get("message", error))
+            for choice in event.get("choices") or ():
+                yield table(choice.get("delta") or choice.get("message")).get("content") or ""

@@ -1,0 +1,57 @@
+"""What the commands share: tables, JSON, options, and text that is safe for a terminal."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from maitre.core.errors import MaitreError
+from maitre.core.labels import PRIORITIES
+
+if TYPE_CHECKING:
+    from maitre.client.api import Api
+
+T = TypeVar("T")
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def connect() -> "Api":
+    from maitre.client.api import Api
+    from maitre.client.locate import locate
+    from maitre.core.home import Home
+
+    return Api(locate(Home.find()))
+
+
+def checked(option: str, parse: Callable[[object], T], value: object) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise MaitreError(f"{option}: {error}") from None
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text with its control characters written out, so that a terminal does not obey them."""
+    return "".join(
+        repr(char)[1:-1] if (char < " " or "\x7f" <= char <= "\x9f") and char not in keep else char for char in text
+    )
+
+
+def priority_name(priority: int) -> str:
+    return next((name for name, number in PRIORITIES.items() if number == priority), str(priority))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    """Plain aligned columns: nothing is cut or wrapped, so an id can be copied and the output piped."""
+    from rich.cells import cell_len
+
+    lines = [list(header), *([printable("-" if cell is None else str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        typer.secho(indent + "  ".join(cells).rstrip(), dim=line is lines[0])

@@ -1,0 +1,42 @@
+"""`maitre serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from maitre.cli.output import checked
+from maitre.core.endpoints import parse_listen, parse_url
+from maitre.core.errors import MaitreError
+from maitre.core.home import Home
+
+app = typer.Typer()
+
+
+@app.command()
+def serve(
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The config, if not the usual one.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:4777.")] = None,
+    upstream: Annotated[str | None, typer.Option(metavar="URL", help="A model server to queue for.")] = None,
+) -> None:
+    """Run the gateway."""
+    import uvloop
+
+    from maitre.config.source import Source
+    from maitre.server.serve import AlreadyRunning, Service
+
+    if config and not config.exists():
+        raise MaitreError(f"--config: there is no file {config}")
+    home = Home.find()
+    source = Source(
+        (config or home.config_file).absolute(),
+        upstream and checked("--upstream", parse_url, upstream),
+        checked("--listen", parse_listen, listen) if listen else None,
+    )
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("maitre").setLevel(logging.INFO)
+    try:
+        uvloop.run(Service(home, source).run())
+    except AlreadyRunning as running:
+        typer.echo(running, err=True)

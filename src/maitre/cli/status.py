@@ -1,0 +1,79 @@
+"""`maitre status`, `promote` and `demote`."""
+
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from maitre.cli.output import JsonFlag, connect, print_json, print_table, printable, priority_name
+from maitre.core.units import show_duration
+
+app = typer.Typer()
+Session = Annotated[str, typer.Argument(help="A session, or a call's id, as `maitre status` shows it.")]
+_SHOWN = 30
+
+
+@app.command()
+def status(as_json: JsonFlag = False) -> None:
+    """Show who holds each slot and who waits."""
+    state = connect().call("GET", "/maitre/status")
+    if as_json:
+        print_json(state)
+        return
+    if state["config_error"]:
+        typer.secho(f"The config on disk is not in use: {printable(state['config_error'])}", fg="red")
+    for problem in state["problems"]:
+        typer.secho(printable(problem), fg="yellow")
+    if not state["queues"]:
+        print("No queues: no provider is configured.")
+    for queue in state["queues"]:
+        _print_queue(queue)
+
+
+@app.command()
+def promote(session: Session, as_json: JsonFlag = False) -> None:
+    """Make a session's waiting and later calls interactive."""
+    _rerank(session, "promote", as_json)
+
+
+@app.command()
+def demote(session: Session, as_json: JsonFlag = False) -> None:
+    """Move a session's waiting and later calls one priority down."""
+    _rerank(session, "demote", as_json)
+
+
+def _rerank(session: str, action: str, as_json: bool) -> None:
+    done = connect().call("POST", f"/maitre/sessions/{quote(session, safe='')}/{action}")
+    if as_json:
+        print_json(done)
+        return
+    effect = f"{done['waiting']} waiting and all later calls" if done["waiting"] else "later calls; none waits now"
+    print(f"{printable(session)} is now {priority_name(done['priority'])}, for {effect}.")
+
+
+def _print_queue(queue: dict[str, Any]) -> None:
+    facts = [f"{len(queue['holders'])} of {queue['slots'] or 'unlimited'} slots in use", f"{queue['depth']} waiting"]
+    if not queue["enabled"]:
+        facts = ["disabled, so calls go straight through"]
+    if queue["paused_s"]:
+        facts.append(f"paused by the provider for {show_duration(queue['paused_s'])}")
+    if queue["warm"]:
+        wait = queue["idle_yield"]
+        facts.append(f"switches {queue['switches']}")
+        facts.append(f"idle_yield {wait if isinstance(wait, str) else show_duration(wait)}")
+    if queue["cache_hit_rate"] is not None:
+        facts.append(f"cache hits {queue['cache_hit_rate']:.0%}")
+    typer.echo(f"{typer.style(printable(queue['name']), bold=True)}: {', '.join(facts)}")
+    if queue["note"]:
+        print(f"  ({queue['note']})")
+    rows = [_row("running" if held["running"] else "holding", held, held["held_s"]) for held in queue["holders"]]
+    rows += [_row(f"#{waiter['position']}", waiter, waiter["waited_s"]) for waiter in queue["waiting"][:_SHOWN]]
+    if rows:
+        print_table(("", "SESSION", "CALLER", "PRIORITY", "GROUP", "MODEL", "FOR"), rows, "  ")
+    if len(queue["waiting"]) > _SHOWN:
+        print(f"  and {len(queue['waiting']) - _SHOWN} more; --json lists them all")
+
+
+def _row(state: str, entry: dict[str, Any], seconds: float) -> tuple[object, ...]:
+    who = (entry["session"] or entry["call"], entry["caller"], priority_name(entry["priority"]))
+    return (state, *who, entry["group"], entry["model"], show_duration(seconds))

@@ -1,0 +1,40 @@
+"""Finding the gateway, and the key to use there."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+
+from maitre.core.endpoints import normalise, parse_url
+from maitre.core.errors import MaitreError
+from maitre.core.home import Home
+
+DEFAULT_URL = "http://127.0.0.1:4777"
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    key: str | None = None
+
+
+def local_url(home: Home) -> str | None:
+    """Where the gateway on this state folder listens, or last did if it was killed."""
+    try:
+        return str(json.loads(home.address_file.read_bytes())["url"])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def locate(home: Home) -> Address:
+    """The admin token goes only to the gateway that runs on this state folder."""
+    local = local_url(home)
+    try:
+        url = parse_url(os.environ.get("MAITRE_URL") or local or DEFAULT_URL).removesuffix("/v1")
+    except ValueError as error:
+        raise MaitreError(f"MAITRE_URL: {error}") from None
+    key = os.environ.get("MAITRE_KEY", "").strip() or None
+    if key is None and local and normalise(local) == normalise(url):
+        with contextlib.suppress(OSError):
+            key = home.token_file.read_text().strip()
+    return Address(url, key)

@@ -1,0 +1,127 @@
+"""Every key of maitre.toml, with its default and how it is read."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from msgspec import Struct
+
+from maitre.config.tables import boolean, fields, list_of, named, or_word, parsers_of, table, text, whole
+from maitre.core.endpoints import parse_listen, parse_url
+from maitre.core.labels import INTERACTIVE, one_of, parse_name, parse_priority
+from maitre.core.provider import DIALECTS
+from maitre.core.units import parse_duration, parse_size
+
+SCHEMA_VERSION = 1
+Auto = Literal["auto"]
+
+
+def period(value: object) -> float:
+    if seconds := parse_duration(value):
+        return seconds
+    raise ValueError("must be longer than zero")
+
+
+def variable(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z_]\w*", value, re.ASCII):
+        return value
+    raise ValueError("expected the name of an environment variable, not its value")
+
+
+def provider_name(value: object) -> str:
+    if "/" in (name := parse_name(value)):
+        raise ValueError("a provider's name cannot hold a slash")
+    return name
+
+
+class Server(Struct, frozen=True):
+    listen: Annotated[tuple[str, int], parse_listen] = ("127.0.0.1", 4777)
+    log_file: Annotated[str | None, text] = None
+    max_body: Annotated[int, parse_size] = 32 * 2**20
+    max_waiting_bytes: Annotated[int, parse_size] = 2**30
+    client_timeout: Annotated[float, period] = 60
+    allowed_hosts: Annotated[tuple[str, ...], list_of(text)] = ()
+
+
+class ProviderTable(Struct, frozen=True):
+    base_url: Annotated[str, parse_url]
+    self_hosted: Annotated[bool | None, boolean] = None
+    dialects: Annotated[tuple[str, ...] | None, list_of(one_of(*DIALECTS))] = None
+    models: Annotated[tuple[str, ...] | None, list_of(text)] = None
+    api_key_env: Annotated[str | None, variable] = None
+    api_key_file: Annotated[str | None, text] = None
+    max_attempts: Annotated[int, whole(1)] = 3
+    timeout: Annotated[float, period] = 600
+    stream_usage: Annotated[bool, boolean] = True
+
+    def __post_init__(self) -> None:
+        if self.api_key_env and self.api_key_file:
+            raise ValueError("set api_key_env or api_key_file, not both")
+        if self.dialects == ():
+            raise ValueError("dialects cannot be empty")
+
+
+class LimitTable(Struct, frozen=True):
+    per: Annotated[float, period]
+    requests: Annotated[int | None, whole(1)] = None
+    tokens: Annotated[int | None, whole(1)] = None
+    burst: Annotated[int | None, whole(1)] = None
+    model: Annotated[str | None, text] = None
+
+    def __post_init__(self) -> None:
+        if not (self.requests or self.tokens):
+            raise ValueError("set requests or tokens")
+
+
+def _limits(value: object) -> tuple[LimitTable, ...]:
+    if len(limits := list_of(table(LimitTable))(value)) > 30:
+        raise ValueError("a queue can have at most 30 limits")
+    return limits
+
+
+class QueueTable(Struct, frozen=True):
+    """The defaults are those of a self-hosted endpoint."""
+
+    match: Annotated[tuple[str, ...] | None, list_of(text)] = None
+    enabled: Annotated[bool, boolean] = True
+    slots: Annotated[int | Auto | None, or_word(whole(1), auto="auto", unlimited=None)] = "auto"
+    background_slots: Annotated[int | Auto | None, or_word(whole(1), all=None)] = "auto"
+    context_pool: Annotated[int | Auto | None, or_word(whole(1), auto="auto", none=None)] = "auto"
+    one_model: Annotated[bool | Auto, or_word(boolean, auto="auto")] = "auto"
+    policy: Annotated[str, one_of("priority-aging", "fifo")] = "priority-aging"
+    aging_after_grants: Annotated[int, whole(1)] = 3
+    aging_after: Annotated[float, parse_duration] = 60
+    max_depth: Annotated[int, whole(0)] = 1000
+    max_wait: Annotated[float | None, parse_duration] = None
+    warn_after: Annotated[float, or_word(parse_duration, never=math.inf)] = 120
+    limits: Annotated[tuple[LimitTable, ...], _limits] = ()
+    warm: Annotated[bool, boolean] = True
+    idle_yield: Annotated[float | None, or_word(parse_duration, auto=None, never=math.inf)] = None
+    turn_grace: Annotated[float, parse_duration] = 3
+    max_lease: Annotated[float | None, or_word(parse_duration, auto=None)] = None
+    lease_ttl: Annotated[float, period] = 30
+    swap: Annotated[bool | Auto, or_word(boolean, auto="auto")] = "auto"
+
+
+class KeyTable(Struct, frozen=True):
+    key_env: Annotated[str, variable]
+    caller: Annotated[str, parse_name]
+    max_priority: Annotated[int, parse_priority] = INTERACTIVE
+    admin: Annotated[bool, boolean] = False
+
+
+_queue = fields(parsers_of(QueueTable))
+_defaults = fields({name: parse for name, parse in parsers_of(QueueTable).items() if name != "match"})
+
+
+class File(Struct, frozen=True):
+    """Queue tables keep only the keys that they set, so that they can be laid over the defaults."""
+
+    schema_version: Annotated[int, whole(1)] = SCHEMA_VERSION
+    default_model: Annotated[str | None, parse_name] = None
+    server: Annotated[Server, table(Server)] = Server()
+    providers: Annotated[dict[str, ProviderTable], named(provider_name, table(ProviderTable))] = {}
+    aliases: Annotated[dict[str, str], named(parse_name, parse_name)] = {}
+    defaults: Annotated[dict[str, Any], _defaults] = {}
+    queues: Annotated[dict[str, dict[str, Any]], named(parse_name, _queue)] = {}
+    keys: Annotated[tuple[KeyTable, ...], list_of(table(KeyTable))] = ()

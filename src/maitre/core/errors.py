@@ -1,0 +1,60 @@
+"""maitre's own errors. Each message says what went wrong and what to do about it."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Literal
+
+Code = Literal[
+    "invalid_request",
+    "model_required",
+    "unauthorized",
+    "forbidden",
+    "unknown_model",
+    "not_found",
+    "too_large",
+    "queue_full",
+    "queue_timeout",
+    "upstream_unreachable",
+    "shutting_down",
+    "upstream_timeout",
+]
+
+STATUS: dict[Code, int] = {
+    "invalid_request": 400,
+    "model_required": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "unknown_model": 404,
+    "not_found": 404,
+    "too_large": 413,
+    "queue_full": 429,
+    "queue_timeout": 429,
+    "upstream_unreachable": 502,
+    "shutting_down": 503,
+    "upstream_timeout": 504,
+}
+
+
+class MaitreError(Exception):
+    """A failure that a user can act on. The commands print it as one line."""
+
+
+class CallError(MaitreError):
+    """A request that maitre refused or could not complete."""
+
+    def __init__(self, code: Code, message: str, *, retry_after: float | None = None, final: bool = False) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = STATUS[code]
+        self.retry_after = retry_after
+        self.final = final  # the client should not try again by itself
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, else the choices."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    if not names:
+        return "none is configured"
+    return "use one of " + ", ".join(names[:30]) + (", …" if len(names) > 30 else "")

@@ -1,0 +1,110 @@
+"""Labels: what a client says about its call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from msgspec import Struct
+
+from maitre.core.errors import CallError, suggest
+from maitre.core.units import parse_duration
+
+INTERACTIVE, CHILD, BACKGROUND, LOWEST = 0, 50, 100, 1000
+PRIORITIES = {"interactive": INTERACTIVE, "child": CHILD, "background": BACKGROUND}
+ROLES = {"parent": INTERACTIVE, "child": CHILD}
+HEADER_PREFIX = "x-maitre-"
+PATH_PREFIX = "/with/"
+MAX_LENGTH = 256
+
+
+class Labels(Struct, frozen=True, gc=False):
+    caller: str = "anonymous"
+    project: str | None = None
+    group: str | None = None
+    session: str | None = None
+    parent: str | None = None
+    role: str = "parent"
+    priority: int = INTERACTIVE
+    max_wait: float | None = None
+    provider: str | None = None
+    intent: str | None = None
+    pin: bool = False
+    measurement: bool = False
+    batch: str = "never"
+    dedup: bool = False
+
+
+def parse_priority(value: object) -> int:
+    text = str(value).lower()
+    if text in PRIORITIES:
+        return PRIORITIES[text]
+    if text.isascii() and text.isdigit() and int(text) <= LOWEST:
+        return int(text)
+    raise ValueError(f"{value!r} is not a priority; use 0–{LOWEST}, interactive, child or background")
+
+
+def parse_name(value: object) -> str:
+    """A name that is safe to show and to store."""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_LENGTH or not value.isprintable():
+        raise ValueError(f"expected 1 to {MAX_LENGTH} printable characters")
+    return value
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{value!r} is not allowed; {suggest(str(value), choices)}")
+        return value
+
+    return parse
+
+
+def _flag(text: str) -> bool:
+    return one_of("true", "false")(text.lower()) == "true"
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = dict.fromkeys(Labels.__struct_fields__, str) | {
+    "role": one_of(*ROLES),
+    "priority": parse_priority,
+    "max_wait": parse_duration,
+    "pin": _flag,
+    "measurement": _flag,
+    "batch": one_of("never", "allow", "only"),
+    "dedup": _flag,
+}
+
+
+def parse_labels(given: Mapping[str, str]) -> Labels:
+    """Check labels given as text. An empty label counts as absent."""
+    values = {}
+    for name, text in given.items():
+        if name not in _PARSERS:
+            raise CallError("invalid_request", f"Unknown label {name[:40]!r}; {suggest(name, _PARSERS)}")
+        if text:
+            try:
+                values[name] = _PARSERS[name](parse_name(text))
+            except ValueError as error:
+                raise CallError("invalid_request", f"Label {name}: {error}") from None
+    if "role" in values:
+        values.setdefault("priority", ROLES[values["role"]])
+    return Labels(**values)
+
+
+def split_path(raw_path: str) -> tuple[dict[str, str], str]:
+    """Take `/with/NAME=VALUE,…` prefixes off a path that is still percent-encoded."""
+    given = {}
+    while raw_path.startswith(PATH_PREFIX):
+        prefix, _, rest = raw_path.removeprefix(PATH_PREFIX).partition("/")
+        raw_path = "/" + rest
+        for pair in filter(None, prefix.split(",")):
+            name, equals, value = pair.partition("=")
+            if not equals:
+                raise CallError("invalid_request", "Write labels in a path as /with/NAME=VALUE,NAME=VALUE/…")
+            given[name.replace("-", "_")] = unquote(value)
+    return given, raw_path
+
+
+def path_prefix(given: Mapping[str, str]) -> str:
+    """The prefix that `split_path` reads back as these labels."""
+    pairs = ",".join(f"{name}={quote(value, safe=':')}" for name, value in given.items())
+    return PATH_PREFIX + pairs if pairs else ""

@@ -1,0 +1,18 @@
+"""Token counts, in the same terms for every dialect."""
+
+from msgspec import Struct
+
+BYTES_PER_TOKEN = 4  # for estimates, where no provider has counted
+
+
+class Usage(Struct, frozen=True, gc=False):
+    input: int = 0  # the whole prompt, cache reads and writes included
+    output: int = 0  # reasoning included
+    cache_read: int | None = None  # None: the provider does not say
+    cache_write: int = 0  # one-hour writes included
+    cache_write_1h: int = 0
+    reasoning: int = 0
+
+
+def estimate_tokens(size: int) -> int:
+    return -(-size // BYTES_PER_TOKEN)

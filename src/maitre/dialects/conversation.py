@@ -1,0 +1,87 @@
+"""A request's conversation, as digests that survive the edits that agents make to their history."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from maitre.dialects.requests import Body
+
+_BLOCK = 1024  # characters of a bare prompt that count as one turn
+_SYSTEM_ROLES = ("system", "developer")
+_decode = msgspec.json.Decoder().decode
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class Conversation:
+    """Turns are decoded only when asked for, since a long history is recognised by its end."""
+
+    __slots__ = ("_digests", "_turns", "system")
+
+    def __init__(self, system: int, turns: Sequence[Raw | str]) -> None:
+        self.system = system
+        self._turns = turns
+        self._digests: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def __getitem__(self, index: int) -> int:
+        """A turn's digest. Before the first turn it is 0."""
+        if index < 0:
+            return 0
+        if (digest := self._digests.get(index)) is None:
+            turn = self._turns[index]
+            digest = self._digests[index] = hash(turn if isinstance(turn, str) else _essence(_load(turn)))
+        return digest
+
+
+def read_conversation(body: Body) -> Conversation | None:
+    fields = body.fields
+    if not body.route.generates:
+        return None
+    system = [_essence(_load(raw)) for raw in (fields.system, fields.instructions) if raw]
+    turns: Any = fields.messages or _items(fields.input or fields.prompt)
+    if isinstance(turns, str) and body.route.path == "/v1/responses":
+        turns = [Raw(msgspec.json.encode({"role": "user", "content": turns}))]
+    elif isinstance(turns, str):  # its last, partial block will have grown by the next call
+        turns = [turns[start : start + _BLOCK] for start in range(0, len(turns) - _BLOCK + 1, _BLOCK)]
+    start = 0
+    while start < len(turns) and isinstance(turns[start], Raw):
+        first = _load(turns[start])
+        if not isinstance(first, dict) or first.get("role") not in _SYSTEM_ROLES:
+            break
+        system.append(_essence(first))
+        start += 1
+    return Conversation(hash(tuple(system)), turns[start:]) if start < len(turns) else None
+
+
+_ITEMS = msgspec.json.Decoder(list[Raw] | str)
+
+
+def _items(raw: Raw) -> list[Raw] | str:
+    try:
+        return _ITEMS.decode(raw)
+    except _MALFORMED:
+        return []
+
+
+def _load(raw: Raw) -> object:
+    try:
+        return _decode(raw)
+    except _MALFORMED:
+        return bytes(raw)
+
+
+def _essence(value: object, depth: int = 0) -> object:
+    """A hashable form without cache marks, in which text is the same as one block of text."""
+    if isinstance(value, dict):
+        if value.get("type") in ("text", "input_text", "output_text") and isinstance(value.get("text"), str):
+            return value["text"]
+        kept = [(key, item) for key, item in value.items() if item and key != "cache_control"]
+        return frozenset((key, _essence(item, depth + 1)) for key, item in kept) if depth < 8 else None
+    if isinstance(value, list):
+        items = tuple(_essence(item, depth + 1) for item in value) if depth < 8 else ()
+        return items[0] if len(items) == 1 else items
+    return value

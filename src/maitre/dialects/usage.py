@@ -1,0 +1,56 @@
+"""Each service's way of counting tokens, read into one `Usage`."""
+
+from typing import Any
+
+from maitre.core.usage import Usage
+
+_EMPTY: dict[str, Any] = {}
+_MOST_TOKENS = 10**10
+
+
+def table(value: object) -> dict[str, Any]:
+    """A JSON object, or an empty one in place of anything else. Not to be changed."""
+    return value if isinstance(value, dict) else _EMPTY
+
+
+def count(value: object) -> int:
+    """A token count, or 0 in place of anything else."""
+    return int(value) if isinstance(value, int | float) and 0 < value < _MOST_TOKENS else 0
+
+
+def read_usage(counts: dict[str, Any]) -> Usage | None:
+    if "prompt_tokens" in counts:
+        return _inclusive(counts, "prompt_tokens", "completion_tokens")
+    if "input_tokens_details" in counts:
+        return _inclusive(counts, "input_tokens", "output_tokens")
+    if "input_tokens" in counts:
+        return _exclusive(counts)
+    return None
+
+
+def _inclusive(counts: dict[str, Any], input_name: str, output_name: str) -> Usage:
+    """OpenAI's way: the input count includes cached tokens."""
+    prompt, output = count(counts.get(input_name)), count(counts.get(output_name))
+    details = table(counts.get(input_name + "_details"))
+    cached = details.get("cached_tokens", counts.get("prompt_cache_hit_tokens"))
+    hidden = max(0, count(counts.get("total_tokens")) - prompt - output)  # Gemini's thinking
+    return Usage(
+        input=prompt,
+        output=output + hidden,
+        cache_read=None if cached is None else count(cached),
+        cache_write=count(details.get("cache_write_tokens")),
+        reasoning=count(table(counts.get(output_name + "_details")).get("reasoning_tokens")) or hidden,
+    )
+
+
+def _exclusive(counts: dict[str, Any]) -> Usage:
+    """Anthropic's way: cache reads and writes are counted beside the input."""
+    read, write = (count(counts.get("cache_read_input_tokens")), count(counts.get("cache_creation_input_tokens")))
+    return Usage(
+        input=count(counts.get("input_tokens")) + read + write,
+        output=count(counts.get("output_tokens")),
+        cache_read=read if "cache_read_input_tokens" in counts else None,
+        cache_write=write,
+        cache_write_1h=count(table(counts.get("cache_creation")).get("ephemeral_1h_input_tokens")),
+        reasoning=count(table(counts.get("output_tokens_details")).get("thinking_tokens")),
+    )

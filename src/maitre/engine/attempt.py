@@ -1,0 +1,121 @@
+"""One try at a provider: send the request, read the reply, and pass a stream on as it comes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping
+
+from maitre.backends.credentials import Headers
+from maitre.backends.http import Exchange, NotSent
+from maitre.core.errors import CallError
+from maitre.core.usage import Usage
+from maitre.dialects.replies import Part, Reading
+from maitre.dialects.streams import NDJSON, SSE, Splitter
+from maitre.engine.request import Reply, Sink
+from maitre.scheduling.messages import Result
+
+_NOT_RELAYED = (
+    "connection",
+    "content-encoding",
+    "content-length",
+    "keep-alive",
+    "transfer-encoding",
+    "trailer",
+    "upgrade",
+    "alt-svc",
+    "set-cookie",
+    "strict-transport-security",
+    "access-control-",  # a provider's welcome to web pages is not the gateway's
+    "x-maitre-",
+)
+_MOST_HELD = 2**20
+_LINGER = 0.25  # after a stream's last event, for the end of its body, which keeps the connection usable
+
+
+class Attempt:
+    __slots__ = ("_began", "_first_content", "done", "headers", "reading", "relayed", "sent", "status")
+
+    def __init__(self) -> None:
+        self.reading = Reading()
+        self.sent = False
+        self.status = 0
+        self.headers: Mapping[str, str] = {}
+        self.relayed = False  # content has reached the client, so there can be no retry
+        self.done = False
+        self._began = time.monotonic()
+        self._first_content: float | None = None
+
+    async def run(self, exchange: Exchange, sink: Sink, stamps: Headers, *, hide_usage: bool) -> Reply:
+        self.sent = True
+        try:
+            async with exchange:
+                response = exchange.response
+                self.status, self.headers = response.status, response.headers
+                if 300 <= response.status < 400:
+                    where = response.headers.get("location", "")[:200]
+                    message = f"The provider redirects to {where!r}, and maitre follows no redirect; fix its base_url"
+                    raise CallError("upstream_unreachable", message, final=True)
+                headers = [pair for pair in response.headers.items() if not pair[0].lower().startswith(_NOT_RELAYED)]
+                reply = Reply(response.status, headers + stamps, b"")
+                kind = response.headers.get("content-type", "")
+                if response.status == 200 and kind.startswith((SSE, NDJSON)):
+                    reply.is_stream = True
+                    await self._relay(exchange, Splitter(sse=kind.startswith(SSE)), sink, reply, hide_usage)
+                else:
+                    reply.body = await exchange.whole()
+                    self.reading.read(reply.body)
+        except NotSent:
+            self.sent = False
+            raise
+        self.done = True
+        return reply
+
+    @property
+    def failed(self) -> bool:
+        return self.status >= 300 or self.reading.error is not None
+
+    def result(self, *, left: bool = False) -> Result | None:
+        """What the scheduler is told. `left`: the client went away before the end."""
+        if not self.sent:
+            return None
+        reading = self.reading
+        if self.failed:
+            return Result(reading.usage if self.relayed else Usage())
+        prefill = reading.prefill
+        if prefill is None and self._first_content is not None:
+            prefill = self._first_content - self._began
+        if self.done:
+            return Result(reading.usage, True, reading.asks_tool, prefill)
+        return Result(None, left and self.relayed, True, prefill)
+
+    async def _relay(self, exchange: Exchange, splitter: Splitter, sink: Sink, reply: Reply, hide_usage: bool) -> None:
+        """Events before the first content are held back, so that a refusal among them can be retried unseen.
+
+        So is the last event: by the time that a client has it, its call is settled.
+        """
+        reading, held, size = self.reading, [], 0
+        while not reading.ended:
+            chunk = await exchange.chunk()
+            content = self.relayed
+            for event in splitter.feed(chunk):
+                data = splitter.data(event)
+                part = reading.read(data) if data else Part.PREAMBLE
+                if part is Part.CONTENT and self._first_content is None:
+                    self._first_content, content = time.monotonic(), True
+                if part is not Part.USAGE or not hide_usage:
+                    held.append(event)
+                    size += len(event)
+            if not chunk:
+                if not reading.complete:  # the official SDKs would take it for a whole reply
+                    raise CallError("upstream_unreachable", "The provider closed its stream before the last event")
+                break
+            if content or size > _MOST_HELD:
+                self.relayed = True
+                if held and not reading.ended:
+                    await sink.send(reply.headers, b"".join(held))
+                    held, size = [], 0
+        reply.body = b"".join([*held, *splitter.feed(b"")])
+        if not exchange.response.content.is_eof():
+            with contextlib.suppress(TimeoutError, CallError):
+                async with asyncio.timeout(_LINGER):
+                    reply.body += await exchange.whole()

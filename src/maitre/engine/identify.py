@@ -1,0 +1,68 @@
+"""Who a call belongs to, and how urgent it is."""
+
+from msgspec import Struct
+
+from maitre.core.recent import Recent
+from maitre.dialects.agents import session_in_body
+from maitre.dialects.conversation import read_conversation
+from maitre.engine.request import Request, new_id
+from maitre.routing.router import Choice
+from maitre.scheduling.messages import Ticket
+from maitre.scheduling.recognition import Recogniser
+
+RUN_PREFIX = "run_"
+_REMEMBERED = 10_000
+
+
+class Rank(Struct, frozen=True):
+    """What a session was promoted or demoted to."""
+
+    priority: int
+    role: str
+    caller: str | None  # whose calls it applies to; None: an admin set it, for anyone's
+
+
+class Identifier:
+    def __init__(self) -> None:
+        self.ranks: Recent[tuple[str, str | None], Rank] = Recent(_REMEMBERED)  # by session and caller
+        self._recogniser = Recogniser()
+        self._latest: Recent[str, str] = Recent(_REMEMBERED)  # the session that last called in each run
+        self._starters: Recent[str, str] = Recent(_REMEMBERED)  # the session that started each nested run
+
+    def ticket(self, request: Request, choice: Choice, *, warm: bool) -> Ticket:
+        labels, body = request.labels, request.body
+        session, recognised = labels.session or session_in_body(body.fields), False
+        if session is None and warm and (conversation := read_conversation(body)):
+            session = self._recogniser.session(labels.caller, conversation, lambda: new_id("session"))
+            recognised = True
+        priority, role = labels.priority, labels.role
+        if session and (rank := self.ranks.get((session, None)) or self.ranks.get((session, labels.caller))):
+            priority, role = rank.priority, rank.role
+        else:
+            priority = max(priority, request.most_urgent)
+        cap = body.output_cap
+        return Ticket(
+            request.id,
+            labels.caller,
+            priority,
+            role,
+            labels.group,
+            session,
+            labels.parent and self._parent(labels.parent, session),
+            recognised,
+            choice.model,
+            len(body.data),
+            cap and cap * body.choices,
+            labels.max_wait,
+        )
+
+    def _parent(self, parent: str, session: str | None) -> str:
+        """A nested run is named OUTER/INNER. Its parent is the session that was at work in the outer run."""
+        if not parent.startswith(RUN_PREFIX):
+            return parent
+        if session:
+            self._latest[parent] = session
+        outer = parent.rpartition("/")[0]
+        if starter := outer and (self._starters.get(parent) or self._latest.get(outer)):
+            self._starters[parent] = starter
+        return starter or parent

@@ -1,0 +1,123 @@
+"""A queue's owner: it feeds the scheduler events and the time, and carries out its effects."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import Any
+
+from maitre.backends.survey import Facts
+from maitre.config.resolve import QueueConfig
+from maitre.core.errors import CallError
+from maitre.core.units import show_duration
+from maitre.engine.rules import settings_for, slots_note
+from maitre.scheduling import messages as m
+from maitre.scheduling.scheduler import Scheduler
+from maitre.scheduling.view import view
+from maitre.store.events import EventLog
+
+log = logging.getLogger("maitre")
+
+_EVENT_NAMES = {
+    m.Queued: "queued",
+    m.Granted: "grant",
+    m.Refused: "refuse",
+    m.Cancelled: "cancel",
+    m.Overdue: "overdue",
+    m.Switched: "switch",
+    m.Vacated: "release",
+}
+
+
+class Queue:
+    def __init__(self, config: QueueConfig, facts: Facts | None, events: EventLog) -> None:
+        self.config = config
+        self.facts = facts
+        self.scheduler = Scheduler(settings_for(config.rules, facts))
+        self._events = events
+        self._verdicts: dict[str, asyncio.Future[m.Granted | m.Refused]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake = math.inf
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.waiters or self.scheduler.slots.by_id)
+
+    def configure(self, config: QueueConfig, facts: Facts | None) -> None:
+        self.config, self.facts = config, facts
+        if (settings := settings_for(config.rules, facts)) != self.scheduler.settings:
+            self.send(m.Configure(settings))
+
+    def send(self, *events: m.Event) -> None:
+        now = time.monotonic()
+        effects, wake = self.scheduler.step(events, now)
+        for effect in effects:
+            if isinstance(effect, m.Granted | m.Refused):
+                verdict = self._verdicts.get(effect.ticket.id)
+                if verdict and not verdict.done():  # else it was cancelled, and its Leave passes the slot on
+                    verdict.set_result(effect)
+            elif isinstance(effect, m.Overdue):
+                who, waited = effect.ticket.session or effect.ticket.caller, show_duration(effect.waited)
+                log.warning("%s has waited %s in queue %r, and is still queued", who, waited, self.config.name)
+            if self._events.path:
+                self._record(effect)
+        if wake < self._wake:
+            if self._timer:
+                self._timer.cancel()
+            self._wake, self._timer = wake, self._loop.call_later(max(0.001, wake - now), self._ring)
+
+    async def wait(self, id: str, *events: m.Event) -> float:
+        """Send the events, and wait for this id's grant. Whatever happens, the caller must send `Leave`."""
+        self._verdicts[id] = future = self._loop.create_future()
+        try:
+            self.send(*events)
+            verdict = await future
+        finally:
+            del self._verdicts[id]
+        if isinstance(verdict, m.Refused):
+            raise CallError(verdict.reason, self._explain(verdict), retry_after=verdict.retry_after)
+        return verdict.waited
+
+    def status(self, caller: str | None) -> dict[str, Any]:
+        self.send()
+        return {
+            "name": self.config.name,
+            "providers": [provider.name for provider in self.config.providers],
+            "enabled": self.config.rules.enabled,
+            "note": slots_note(self.config, self.facts),
+            **view(self.scheduler, time.monotonic(), caller),
+        }
+
+    def note(self, event: str, ticket: m.Ticket, **fields: object) -> None:
+        """Write to the event log. The names of the two keys are those of the lease protocol."""
+        self._events.write(
+            event,
+            queueKey=self.config.name,
+            sessionKey=ticket.session,
+            call=ticket.id,
+            caller=ticket.caller,
+            role=ticket.role,
+            priority=ticket.priority,
+            group=ticket.group,
+            **fields,
+        )
+
+    def _record(self, effect: m.Effect) -> None:
+        name, reason = _EVENT_NAMES[type(effect)], getattr(effect, "reason", None)
+        if name == "release" and reason not in ("done", "released"):
+            name = "evict"
+        waited = getattr(effect, "waited", None)
+        self.note(name, effect.ticket, reason=reason, waited_s=waited and round(waited, 3))
+
+    def _ring(self) -> None:
+        self._wake = math.inf
+        self.send()
+
+    def _explain(self, refusal: m.Refused) -> str:
+        name, again = self.config.name, f"Try again in {show_duration(math.ceil(refusal.retry_after))}"
+        if refusal.reason == "queue_full":
+            return f"Queue {name!r} is at its max_depth of {self.config.rules.max_depth} waiting calls. {again}"
+        if refusal.reason == "queue_timeout":
+            return f"The call's max_wait passed while it was in queue {name!r}. {again}, or allow a longer wait"
+        return "maitre is shutting down, and did not run this call. Send it again when maitre is back"

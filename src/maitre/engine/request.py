@@ -1,0 +1,45 @@
+"""What enters the one path, and what comes out of it."""
+
+import itertools
+import secrets
+from typing import Protocol
+
+from msgspec import Struct
+
+from maitre.backends.credentials import Headers
+from maitre.core.labels import INTERACTIVE, Labels
+from maitre.dialects.requests import Body
+
+_PROCESS = secrets.token_hex(5)
+_NUMBERS = itertools.count(1)
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{_PROCESS}{next(_NUMBERS):x}"
+
+
+class Request(Struct, gc=False):
+    id: str
+    body: Body
+    labels: Labels
+    headers: Headers  # to forward
+    credentials: Headers  # the client's own provider key
+    query: str = ""
+    most_urgent: int = INTERACTIVE  # that its key allows
+    tried: int = 0  # times that the client has sent it before
+
+
+class Reply(Struct, gc=False):
+    """A whole reply, or the end of one whose start went to the sink."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    is_stream: bool = False
+
+
+class Sink(Protocol):
+    """Where a stream goes while it runs."""
+
+    async def send(self, headers: Headers, data: bytes) -> None:
+        """Pass on some content. Only the first call's headers count."""

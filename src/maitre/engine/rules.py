@@ -1,0 +1,73 @@
+"""Settling a queue's `auto` fields from what its servers are."""
+
+from collections.abc import Iterator, Sequence
+
+from maitre.backends.survey import Facts
+from maitre.config.resolve import QueueConfig
+from maitre.config.schema import QueueTable
+from maitre.scheduling.settings import Limit, Settings
+
+_BACKGROUND_SLOTS = 3  # where nothing else would hold background work back
+
+
+def shared_facts(servers: Sequence[Facts | None]) -> Facts | None:
+    """Several servers on one queue share a GPU: the one with the fewest slots sets the pace."""
+    known = [facts for facts in servers if facts]
+    if not known or len(known) < len(servers):
+        return None
+    if len(known) == 1:
+        return known[0]
+    least = min(known, key=lambda facts: (facts.slots is None, facts.slots))
+    return Facts(least.kind, least.slots, least.context_pool, all(facts.one_model for facts in known))
+
+
+def settings_for(rules: QueueTable, facts: Facts | None, *, swapping: bool = False) -> Settings:
+    if not rules.enabled:
+        return Settings()
+    facts = facts or Facts()
+    slots = facts.slots if rules.slots == "auto" else rules.slots
+    background_slots = rules.background_slots
+    if background_slots == "auto":
+        background_slots = _BACKGROUND_SLOTS if slots is None and not rules.limits else None
+    return Settings(
+        slots=slots,
+        background_slots=background_slots,
+        context_pool=facts.context_pool if rules.context_pool == "auto" else rules.context_pool,
+        one_model=facts.one_model if rules.one_model == "auto" else rules.one_model,
+        fifo=rules.policy == "fifo",
+        aging_after_grants=rules.aging_after_grants,
+        aging_after=rules.aging_after,
+        max_depth=rules.max_depth,
+        max_wait=rules.max_wait,
+        warn_after=rules.warn_after,
+        limits=tuple(_limits(rules)),
+        warm=rules.warm,
+        idle_yield=rules.idle_yield,
+        turn_grace=rules.turn_grace,
+        max_lease=rules.max_lease,
+        lease_ttl=rules.lease_ttl,
+        swapping=swapping,
+    )
+
+
+def slots_note(config: QueueConfig, facts: Facts | None) -> str | None:
+    """Where an `auto` number of slots came from."""
+    if not config.providers:
+        return "no provider uses this queue"
+    if config.rules.slots != "auto" or not config.rules.enabled:
+        return None
+    if facts is None:
+        return "its server has not answered yet, so it has 1 slot for now"
+    if facts.kind is None:
+        return "its server was not recognised, so it has 1 slot; set slots if it runs more calls at once"
+    if facts.kind == "llama.cpp":
+        return "slots as llama.cpp reports them"
+    return f"slots as on a default {facts.kind}; set slots if yours differs"
+
+
+def _limits(rules: QueueTable) -> Iterator[Limit]:
+    for limit in rules.limits:
+        if limit.requests:
+            yield Limit(limit.requests, limit.per, False, limit.burst, limit.model)
+        if limit.tokens:
+            yield Limit(limit.tokens, limit.per, True, None if limit.requests else limit.burst, limit.model)

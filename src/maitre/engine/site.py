@@ -1,0 +1,106 @@
+"""The providers and queues that the config describes, kept alive across reloads."""
+
+import logging
+
+from maitre.backends.credentials import provider_key
+from maitre.backends.http import Http
+from maitre.backends.survey import Facts, Survey, refresh
+from maitre.config.resolve import Config, QueueConfig
+from maitre.core.endpoints import normalise
+from maitre.core.errors import CallError
+from maitre.core.labels import Labels
+from maitre.core.provider import Dialect, Provider
+from maitre.engine.queue import Queue
+from maitre.engine.rules import shared_facts, slots_note
+from maitre.routing.router import Choice, Directory, choose
+from maitre.store.events import EventLog
+
+log = logging.getLogger("maitre")
+
+
+class Site:
+    def __init__(self, config: Config, http: Http, events: EventLog) -> None:
+        self._http = http
+        self._events = events
+        self.surveys: dict[str, Survey] = {}
+        self.queues: dict[str, Queue] = {}
+        self._retired: list[Queue] = []
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self.config = config
+        before, self.surveys = self.surveys, {}
+        for name, provider in config.providers.items():
+            same = name in before and before[name].provider.base_url == provider.base_url
+            survey = before.pop(name) if same else Survey(self._http, provider, self._take_in_facts)
+            survey.provider = provider
+            self.surveys[name] = survey
+            survey.watch_facts()
+        for survey in before.values():
+            survey.close()
+        self._match_queues()
+
+    def every_queue(self) -> list[Queue]:
+        """With those that a reload removed, for as long as they have work."""
+        self._retired = [queue for queue in self._retired if queue.busy]
+        return [*self.queues.values(), *self._retired]
+
+    def directory(self) -> Directory:
+        file = self.config.file
+        listed = {name: survey.models for name, survey in self.surveys.items()}
+        return Directory(list(self.config.providers.values()), listed, file.aliases, file.default_model)
+
+    async def route(self, dialect: Dialect, model: str | None, labels: Labels) -> Choice:
+        """Model lists are fetched only when they can change the choice."""
+        if len(self.surveys) <= 1 or labels.provider:
+            return choose(self.directory(), dialect, model, labels)
+        listing = [s for s in self.surveys.values() if s.provider.self_hosted or s.provider.models is None]
+        await refresh(listing)
+        try:
+            return choose(self.directory(), dialect, model, labels)
+        except CallError as error:
+            if error.code != "unknown_model":
+                raise
+        await refresh(listing, max_age=1)  # the model may be new
+        return choose(self.directory(), dialect, model, labels)
+
+    def problems(self) -> list[str]:
+        problems = []
+        for provider in self.config.providers.values():
+            try:
+                if provider.has_key:
+                    provider_key(provider)
+            except CallError as error:
+                problems.append(str(error))
+        return problems
+
+    def close(self) -> None:
+        for survey in self.surveys.values():
+            survey.close()
+
+    def _match_queues(self) -> None:
+        """A queue that was only renamed keeps its waiters, its running calls and its charges."""
+        kept = {name: queue for name, queue in self.queues.items() if name in self.config.queues}
+        unclaimed = [queue for queue in self.every_queue() if queue not in kept.values()]
+        self.queues = {}
+        for name, config in self.config.queues.items():
+            queue = kept.get(name) or next((q for q in unclaimed if q.config.endpoints & config.endpoints), None)
+            if queue is None:
+                queue = Queue(config, self._facts(config), self._events)
+            elif queue in unclaimed:
+                unclaimed.remove(queue)
+            queue.configure(config, self._facts(config))
+            self.queues[name] = queue
+        self._retired = unclaimed
+
+    def _facts(self, config: QueueConfig) -> Facts | None:
+        hosted: dict[str, Provider] = {normalise(p.base_url): p for p in config.providers if p.self_hosted}
+        return shared_facts([self.surveys[provider.name].facts for provider in hosted.values()])
+
+    def _take_in_facts(self) -> None:
+        for queue in self.queues.values():
+            if (facts := self._facts(queue.config)) != queue.facts:
+                queue.configure(queue.config, facts)
+                if note := slots_note(queue.config, facts):
+                    slots = queue.scheduler.settings.slots or "unlimited"
+                    log.info("Queue %r: slots = %s (%s)", queue.config.name, slots, note)

@@ -1,0 +1,43 @@
+"""What a queue expects of a call that has not run yet, from the calls that have."""
+
+import math
+
+from msgspec import Struct
+
+from maitre.core.usage import BYTES_PER_TOKEN, Usage
+from maitre.scheduling.messages import Ticket
+
+_FIRST_OUTPUT = 256
+_LEAST_SAMPLE = 1000  # bytes; in smaller requests the envelope outweighs the text
+
+
+def blend(average: float | None, sample: float, weight: float = 0.2) -> float:
+    return sample if average is None else average + weight * (sample - average)
+
+
+class Estimates(Struct, gc=False):
+    output: float | None = None
+    bytes_per_token: float | None = None
+    seconds: float | None = None
+
+    def learn(self, ticket: Ticket, usage: Usage | None, seconds: float) -> None:
+        self.seconds = blend(self.seconds, seconds)
+        if usage is None:
+            return
+        if ticket.max_output != 0:
+            self.output = blend(self.output, usage.output)
+        if usage.input and ticket.size >= _LEAST_SAMPLE:  # bounded, as images have many bytes a token
+            self.bytes_per_token = blend(self.bytes_per_token, min(8, max(1, ticket.size / usage.input)))
+
+    def input(self, ticket: Ticket) -> int:
+        return math.ceil(ticket.size / (self.bytes_per_token or BYTES_PER_TOKEN))
+
+    def tokens(self, ticket: Ticket) -> int:
+        """The likely total, to charge against token limits."""
+        output = _FIRST_OUTPUT if self.output is None else math.ceil(self.output)
+        return self.input(ticket) + (output if ticket.max_output is None else min(output, ticket.max_output))
+
+    def room(self, ticket: Ticket) -> int:
+        """The context to set aside. Running out fails every running call, so it takes the whole output cap."""
+        likely = max(_FIRST_OUTPUT, math.ceil(2 * (self.output or 0)))
+        return self.input(ticket) + (likely if ticket.max_output is None else ticket.max_output)

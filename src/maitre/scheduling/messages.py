@@ -1,0 +1,136 @@
+"""What goes into the scheduler and what comes out: plain values, which name calls by id."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from maitre.core.usage import Usage
+from maitre.scheduling.settings import Settings
+
+
+class Ticket(Struct, frozen=True, gc=False):
+    """All that the scheduler knows of a call, or of a client that asks for a lease of its own."""
+
+    id: str
+    caller: str = "anonymous"
+    priority: int = 0
+    role: str = "parent"
+    group: str | None = None
+    session: str | None = None
+    parent: str | None = None
+    recognised: bool = False  # the session comes from the prompt, and no client named it
+    model: str | None = None
+    size: int = 0  # of the request, in bytes
+    max_output: int | None = None
+    max_wait: float | None = None
+    lease: bool = False  # it asks for the slot itself, until it leaves
+    activity: bool = False  # as a lease, it reports activity, and so can be seen to idle
+
+
+class Result(Struct, frozen=True, gc=False):
+    """How an attempt that was sent ended."""
+
+    usage: Usage | None = None  # None: unknown, so the estimate stands
+    answered: bool = False
+    mid_turn: bool = False  # the reply asks for a tool, or the client closed the stream early
+    prefill: float | None = None  # seconds spent reading the prompt, if that can be told
+
+
+class Event(Struct, frozen=True, tag=True, gc=False):
+    pass
+
+
+class Arrive(Event, frozen=True):
+    ticket: Ticket
+
+
+class Leave(Event, frozen=True):
+    """Done, or no longer wanted. Without a result it was never sent, and uses up nothing."""
+
+    id: str
+    result: Result | None = None
+
+
+class Requeue(Event, frozen=True):
+    """Give back the slot and keep the place. It stands aside for `delay` seconds, or until `Resume`."""
+
+    id: str
+    result: Result | None = None
+    delay: float = 0
+    alone: bool = False  # it failed for lack of context room, so it needs the whole pool
+
+
+class Resume(Event, frozen=True):
+    id: str
+
+
+class Pause(Event, frozen=True):
+    seconds: float
+
+
+class Rerank(Event, frozen=True):
+    """Change the priority of a session's waiting calls, or of the one call with this id."""
+
+    session: str
+    priority: int
+    role: str
+    caller: str | None = None  # only this caller's
+
+
+class Renew(Event, frozen=True):
+    id: str
+    active: bool = False
+
+
+class Release(Event, frozen=True):
+    """End a session's lease, as soon as no call runs on it."""
+
+    session: str
+    caller: str | None = None  # only if it is this caller's
+
+
+class Configure(Event, frozen=True):
+    settings: Settings
+
+
+class Close(Event, frozen=True):
+    """Refuse everyone who waits, now or later."""
+
+
+class Effect(Struct, frozen=True, tag=True, gc=False):
+    ticket: Ticket
+
+
+class Granted(Effect, frozen=True):
+    waited: float
+
+
+class Refused(Effect, frozen=True):
+    reason: Literal["queue_full", "queue_timeout", "shutting_down"]
+    retry_after: float
+
+
+class Cancelled(Effect, frozen=True):
+    pass
+
+
+class Queued(Effect, frozen=True):
+    """It could not go at once."""
+
+
+class Overdue(Effect, frozen=True):
+    """A parent has waited for `warn_after`, and stays queued."""
+
+    waited: float
+
+
+class Switched(Effect, frozen=True):
+    """It was granted a slot that last served another session."""
+
+    previous: str | None
+
+
+class Vacated(Effect, frozen=True):
+    """A slot was given up."""
+
+    reason: Literal["done", "released", "idle", "family", "urgent", "max_lease", "ttl"]

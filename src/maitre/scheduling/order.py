@@ -1,0 +1,263 @@
+"""The line: who is first, by priority, turns between callers, aging and the loaded model."""
+
+import copy
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from msgspec import Struct
+
+from maitre.scheduling.messages import Ticket
+from maitre.scheduling.settings import Settings
+
+# Waiters that need the same things share a lane, so a blocked lane is passed in one move:
+# the rate limits that apply (as bits), whether it is background, and the model if one loads at a time.
+Lane = tuple[int, bool, str | None]
+
+_FORESIGHT = 300  # grants that `expected` plays out exactly; beyond them it ignores aging
+
+
+class Waiter(Struct, eq=False, gc=False):
+    ticket: Ticket
+    arrived: float
+    number: int  # in order of arrival
+    turn: int  # its caller's place among the callers, while it is that caller's first
+    ancestors: tuple[str, ...] = ()
+    lane: Lane = (0, False, None)
+    lacked: int = 0  # what it has been short of (as bits), and so keeps from those behind it
+    alone: bool = False
+    aside_until: float | None = None  # it is out of the line until then, but keeps its place
+    warned: bool = False
+    due: float = math.inf  # its next timer
+
+
+class Age(Struct, gc=False):
+    """How long a priority has gone unserved."""
+
+    mark: int  # the number of grants when it was last served
+    since: float | None = None  # when it was first passed over
+    skips: int = 0  # grants to the loaded model, ahead of this priority's rightful first
+    skipped_since: float = 0
+
+
+class Standing(Struct):
+    """What the line remembers beside its waiters."""
+
+    counter: int = 0
+    grants: int = 0
+    last_aged: bool = False
+    loaded: str | None = None
+    ages: dict[int, Age] = {}  # by priority, longest unserved first
+
+
+_Head = tuple[int, int, Waiter]
+_NUMBER = attrgetter("number")
+
+
+class _Level:
+    """The waiters of one priority. Each lane ranks only its callers' first waiters."""
+
+    def __init__(self) -> None:
+        self.lines: dict[str, dict[Lane, list[Waiter]]] = {}
+        self.heads: dict[Lane, list[_Head]] = {}
+
+    def add(self, caller: str, waiter: Waiter) -> None:
+        line = self.lines.setdefault(caller, {}).setdefault(waiter.lane, [])
+        if line and line[0].number < waiter.number:
+            insort(line, waiter, key=_NUMBER)
+            return
+        if line:
+            self._unrank(line[0])
+        line.insert(0, waiter)
+        self._rank(waiter, waiter.turn)
+
+    def remove(self, caller: str, waiter: Waiter, next_turn: int | None) -> None:
+        """With `next_turn` the caller was served, and goes behind the others with its later calls."""
+        lanes = self.lines[caller]
+        line = lanes[waiter.lane]
+        index = bisect_left(line, waiter.number, key=_NUMBER)
+        del line[index]
+        if index == 0:
+            self._unrank(waiter)
+            if line:
+                self._rank(line[0], next_turn or waiter.turn)
+        if next_turn:
+            for other in lanes.values():
+                if other is not line and other[0].number > waiter.number:
+                    self._unrank(other[0])
+                    self._rank(other[0], next_turn)
+        if not line:
+            del lanes[waiter.lane]
+        if not lanes:
+            del self.lines[caller]
+
+    def firsts(self) -> list[Waiter]:
+        """Each lane's first waiter, in turn."""
+        return [head[2] for head in sorted([heads[0] for heads in self.heads.values()])]
+
+    def roughly(self) -> list[Waiter]:
+        """Every waiter, as if only turns counted."""
+        ranked = []
+        for lanes in self.lines.values():
+            turn = min(line[0].turn for line in lanes.values())
+            waiters = sorted([waiter for line in lanes.values() for waiter in line], key=_NUMBER)
+            ranked += [(index, turn, waiter.number, waiter) for index, waiter in enumerate(waiters)]
+        return [entry[3] for entry in sorted(ranked)]
+
+    def _rank(self, waiter: Waiter, turn: int) -> None:
+        waiter.turn = turn
+        insort(self.heads.setdefault(waiter.lane, []), (turn, waiter.number, waiter))
+
+    def _unrank(self, waiter: Waiter) -> None:
+        heads = self.heads[waiter.lane]
+        del heads[bisect_left(heads, (waiter.turn, waiter.number))]
+        if not heads:
+            del self.heads[waiter.lane]
+
+
+class Order:
+    def __init__(self, settings: Settings, standing: Standing, waiters: list[Waiter]) -> None:
+        self._settings = settings
+        self.standing = standing
+        self._levels: dict[int, _Level] = {}
+        self._priorities: list[int] = []
+        self.by_session: dict[str, list[Waiter]] = {}
+        self.descendants: dict[str, int] = {}  # for each session, how many of its descendants wait
+        self.size = 0
+        for waiter in sorted(waiters, key=_NUMBER):
+            self.add(waiter)
+        standing.ages = {priority: age for priority, age in standing.ages.items() if priority in self._levels}
+
+    def number(self) -> int:
+        self.standing.counter += 1
+        return self.standing.counter
+
+    @property
+    def most_urgent(self) -> int:
+        return self._priorities[0]
+
+    def priority(self, ticket: Ticket) -> int:
+        """The priority that counts here: under `fifo` all are equal."""
+        return 0 if self._settings.fifo else ticket.priority
+
+    def add(self, waiter: Waiter) -> None:
+        ticket = waiter.ticket
+        priority = self.priority(ticket)
+        if priority not in self._levels:
+            self._levels[priority] = _Level()
+            insort(self._priorities, priority)
+            self.standing.ages.setdefault(priority, Age(self.standing.grants))
+        if self._settings.fifo:
+            waiter.turn = waiter.number
+        self._levels[priority].add("" if self._settings.fifo else ticket.caller, waiter)
+        self.size += 1
+        if ticket.session:
+            insort(self.by_session.setdefault(ticket.session, []), waiter, key=_NUMBER)
+        for ancestor in waiter.ancestors:
+            self.descendants[ancestor] = self.descendants.get(ancestor, 0) + 1
+
+    def remove(self, waiter: Waiter, next_turn: int | None = None) -> None:
+        ticket = waiter.ticket
+        priority = self.priority(ticket)
+        level = self._levels[priority]
+        level.remove("" if self._settings.fifo else ticket.caller, waiter, next_turn)
+        self.size -= 1
+        if not level.lines:
+            del self._levels[priority], self.standing.ages[priority]
+            self._priorities.remove(priority)
+        if ticket.session:
+            own = self.by_session[ticket.session]
+            del own[bisect_left(own, waiter.number, key=_NUMBER)]
+            if not own:
+                del self.by_session[ticket.session]
+        for ancestor in waiter.ancestors:
+            self.descendants[ancestor] -= 1
+            if not self.descendants[ancestor]:
+                del self.descendants[ancestor]
+
+    def first(self, now: float, can_go: Callable[[Waiter], bool]) -> tuple[Waiter, bool] | None:
+        """The first waiter that can go, and whether it is first only because its priority has aged."""
+        if not self.standing.last_aged and len(self._levels) > 1:
+            for priority in self._aged(now):
+                waiter = self._firsts(priority, now)[0]
+                if can_go(waiter):
+                    return waiter, priority != self.most_urgent
+        for priority in self._priorities:
+            for waiter in self._firsts(priority, now):
+                if can_go(waiter):
+                    return waiter, False
+        return None
+
+    def serve(self, waiter: Waiter, now: float, *, aged: bool) -> None:
+        standing = self.standing
+        priority = self.priority(waiter.ticket)
+        age = standing.ages[priority]
+        rightful, preferred = self._levels[priority].firsts()[0], self._firsts(priority, now)[0]
+        standing.grants += 1
+        standing.last_aged = aged
+        self.pass_over(now)
+        if waiter is rightful:
+            age.skips = 0
+        elif waiter is preferred:
+            age.skipped_since = age.skipped_since if age.skips else now
+            age.skips += 1
+        if waiter is preferred:  # slipping past its blocked first waiter does not serve a priority
+            age.mark, age.since = standing.grants, None
+            standing.ages[priority] = standing.ages.pop(priority)
+        self.remove(waiter, self.number())
+
+    def pass_over(self, now: float) -> None:
+        """Start the clock of every priority that has not been passed over before."""
+        for age in reversed(self.standing.ages.values()):
+            if age.since is not None:
+                break
+            age.since = now
+
+    def aged_at(self) -> float:
+        """When the longest unserved priority is aged, or was."""
+        age = next(iter(self.standing.ages.values()))
+        return self._aged_at(age)
+
+    def next_aging(self, now: float) -> float:
+        """The next time at which the clock alone may change who is first."""
+        starts = [age.since for age in self.standing.ages.values() if age.since is not None]
+        starts += [age.skipped_since for age in self.standing.ages.values() if age.skips]
+        after = self._settings.aging_after
+        return min((start + after for start in starts if start + after > now), default=math.inf)
+
+    def expected(self, now: float) -> list[Waiter]:
+        """The waiters in the order that they would be served if nothing changed."""
+        levels = [self._levels[priority].roughly() for priority in self._priorities]
+        near = [copy.copy(waiter) for level in levels for waiter in level[:_FORESIGHT]]
+        trial = Order(self._settings, copy.deepcopy(self.standing), near)
+        served = []
+        while picked := trial.first(now, lambda _: True):
+            trial.serve(picked[0], now, aged=picked[1])
+            trial.standing.loaded = picked[0].lane[2]
+            served.append(picked[0])
+        if len(served) == self.size:
+            return served
+        sure = served[:_FORESIGHT]
+        taken = {waiter.number for waiter in sure}
+        return sure + [waiter for level in levels for waiter in level if waiter.number not in taken]
+
+    def _aged_at(self, age: Age) -> float:
+        if self.standing.grants - age.mark >= self._settings.aging_after_grants:
+            return -math.inf
+        return math.inf if age.since is None else age.since + self._settings.aging_after
+
+    def _aged(self, now: float) -> Iterator[int]:
+        for priority, age in self.standing.ages.items():
+            if self._aged_at(age) > now:
+                return
+            yield priority
+
+    def _firsts(self, priority: int, now: float) -> list[Waiter]:
+        firsts = self._levels[priority].firsts()
+        settings, age = self._settings, self.standing.ages[priority]
+        if settings.one_model and not settings.fifo:
+            too_long = age.skips and now >= age.skipped_since + settings.aging_after
+            if age.skips < settings.aging_after_grants and not too_long:
+                firsts.sort(key=lambda waiter: waiter.lane[2] != self.standing.loaded)
+        return firsts

@@ -1,0 +1,136 @@
+"""Request and token limits over sliding windows, and the pause that a provider asks for."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from maitre.scheduling.settings import Limit
+
+_FIRST_GAP, _GAP_DECAY, _LAST_GAP = 0.25, 0.85, 0.002  # 30 grants over 1.7 s, then full speed
+_RAMP_LASTS = 10
+
+
+def span(limit: Limit) -> float:
+    """How long a charge counts: a little over `per`, as a provider counts a call only when it arrives."""
+    return limit.per + min(0.25, limit.per * 0.02)
+
+
+class Charge(Struct, eq=False, gc=False):
+    call: str | None  # None once it is corrected
+    at: float
+    model: str | None
+    tokens: int
+    requests: int = 1
+
+
+class _Window:
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
+        self.charges: deque[Charge] = deque()
+        self._span = span(limit)
+        self._used = 0
+        self._dropped = -math.inf  # charges up to this time no longer count
+        self._paid_until = -math.inf  # when an even pace will have caught up with all charges
+        self._interval = limit.per / limit.amount
+
+    def cost(self, charge: Charge) -> int:
+        return charge.tokens if self.limit.tokens else charge.requests
+
+    def add(self, charge: Charge) -> None:
+        self.charges.append(charge)
+        self._used += self.cost(charge)
+        self._paid_until = max(self._paid_until, charge.at) + self.cost(charge) * self._interval
+
+    def adjust(self, charge: Charge, change: int) -> None:
+        if charge.at > self._dropped:
+            self._used += change
+            self._paid_until += change * self._interval
+
+    def room_at(self, tokens: int, now: float) -> float:
+        """When a call fits. One above the whole limit fits an empty window."""
+        charges, limit = self.charges, self.limit
+        while charges and charges[0].at + self._span <= now:
+            self._dropped = charges[0].at
+            self._used -= self.cost(charges.popleft())
+        cost = tokens if limit.tokens else 1
+        at = now
+        excess = self._used + min(cost, limit.amount) - limit.amount
+        for charge in charges:
+            if excess <= 0:
+                break
+            excess -= self.cost(charge)
+            at = charge.at + self._span
+        if limit.burst:
+            return max(at, self._paid_until - max(0, limit.burst - cost) * self._interval)
+        return at
+
+
+class Rates:
+    """A queue's windows. A set of them is an integer with one bit for each."""
+
+    def __init__(self, limits: tuple[Limit, ...], charges: list[Charge]) -> None:
+        self._windows = [_Window(limit) for limit in limits]
+        self._open: dict[str, Charge] = {}
+        for charge in charges:
+            self.charge(charge)
+
+    def needs(self, model: str | None) -> int:
+        needs = 0
+        for index, window in enumerate(self._windows):
+            if window.limit.model is None or fnmatchcase(model or "", window.limit.model):
+                needs |= 1 << index
+        return needs
+
+    def shortage(self, needs: int, tokens: int, now: float) -> tuple[int, float]:
+        """The windows that lack room for a call, and when they all have it."""
+        lacking, ready = 0, now
+        for bit, window in self._each(needs):
+            if (at := window.room_at(tokens, now)) > now:
+                lacking, ready = lacking | bit, max(ready, at)
+        return lacking, ready
+
+    def charge(self, charge: Charge) -> None:
+        if charge.call:
+            self._open[charge.call] = charge
+        for _, window in self._each(self.needs(charge.model)):
+            window.add(charge)
+
+    def correct(self, call: str, *, sent: bool, tokens: int | None) -> None:
+        """Replace a call's estimate by what it used, if that is known."""
+        if (charge := self._open.pop(call, None)) is None:
+            return
+        used = Charge(None, charge.at, charge.model, charge.tokens if tokens is None else tokens)
+        if not sent:
+            used.tokens = used.requests = 0
+        for _, window in self._each(self.needs(charge.model)):
+            window.adjust(charge, window.cost(used) - window.cost(charge))
+        charge.call, charge.tokens, charge.requests = None, used.tokens, used.requests
+
+    def charges(self) -> list[Charge]:
+        charges = dict.fromkeys(charge for window in self._windows for charge in window.charges)
+        return sorted(charges, key=lambda charge: charge.at)
+
+    def _each(self, bits: int) -> Iterator[tuple[int, _Window]]:
+        return ((1 << index, window) for index, window in enumerate(self._windows) if bits >> index & 1)
+
+
+class Brake(Struct, gc=False):
+    """Stops a whole queue for a while, then lets grants go at shrinking intervals."""
+
+    until: float = 0
+    gap: float = 0
+    next_grant: float = 0
+
+    def pause(self, until: float) -> None:
+        self.until = self.next_grant = max(self.until, until)
+        self.gap = _FIRST_GAP
+
+    def granted(self, now: float) -> None:
+        if self.gap < _LAST_GAP or now > self.until + _RAMP_LASTS:
+            self.gap = 0
+        else:
+            self.next_grant = now + self.gap
+            self.gap *= _GAP_DECAY

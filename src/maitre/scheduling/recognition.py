@@ -1,0 +1,60 @@
+"""Telling which session an unlabelled request continues. Only digests are kept, for recent sessions."""
+
+from collections.abc import Callable
+
+from maitre.core.recent import Recent
+from maitre.dialects.conversation import Conversation
+from maitre.scheduling.warmth import MAX_SESSIONS
+
+_REWRITTEN = 2  # turns at the end of a request that the next one may replace
+_ADDED = 48  # turns that one request may add to the last
+
+
+class Recogniser:
+    """Each session leaves marks at the end of its latest request, and a later request looks for them.
+
+    A strict mark covers the system prompt, the first turn, a position and the two turns that end there.
+    A loose one covers only the last three turns, so it survives a new system prompt and compaction.
+    """
+
+    def __init__(self, size: int = MAX_SESSIONS) -> None:
+        self._marks: Recent[str, list[int]] = Recent(size)
+        self._sessions: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def session(self, caller: str, turns: Conversation, new_name: Callable[[], str]) -> str:
+        last = len(turns) - 1
+        session = self._find(caller, turns, last) or new_name()
+        marks = [_strict(caller, turns, end) for end in range(max(0, last - _REWRITTEN), last + 1)]
+        marks.append(_loose(caller, turns, last))
+        self._unmark(session, self._marks.get(session) or [])
+        if dropped := self._marks.put(session, marks):
+            self._unmark(*dropped)
+        for mark in marks:
+            self._sessions[mark] = session
+        return session
+
+    def _find(self, caller: str, turns: Conversation, last: int) -> str | None:
+        sessions = self._sessions
+        for end in range(last, max(-1, last - _ADDED - 1), -1):
+            if session := sessions.get(_strict(caller, turns, end)):
+                return session
+            # The same opening under another system prompt is another session, until it is extended.
+            if last > 0 and (session := sessions.get(_loose(caller, turns, end))):
+                return session
+        return None
+
+    def _unmark(self, session: str, marks: list[int]) -> None:
+        for mark in marks:
+            if self._sessions.get(mark) == session:
+                del self._sessions[mark]
+
+
+def _strict(caller: str, turns: Conversation, end: int) -> int:
+    return hash((caller, turns.system, turns[0], end, turns[end - 1], turns[end]))
+
+
+def _loose(caller: str, turns: Conversation, end: int) -> int:
+    return hash((caller, turns[end - 2], turns[end - 1], turns[end]))

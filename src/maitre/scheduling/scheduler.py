@@ -1,0 +1,360 @@
+"""One queue's state machine: events and the time go in, effects and the next wake-up come out."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct, field, structs
+
+from maitre.core.labels import BACKGROUND
+from maitre.scheduling import messages as m
+from maitre.scheduling.estimates import Estimates
+from maitre.scheduling.order import Order, Standing, Waiter
+from maitre.scheduling.rates import Brake, Charge, Rates
+from maitre.scheduling.settings import Settings
+from maitre.scheduling.slots import Lease, Occupancy, Slots
+from maitre.scheduling.warmth import Memory, Warmth
+
+_ROOM = 1 << 62  # beside the bits of the rate limits: room in the context pool
+_LONGEST_HINT = 120  # OpenAI's SDK gives up at once on a longer Retry-After
+
+
+class State(Struct):
+    """All that a scheduler is rebuilt from. It holds only plain values."""
+
+    waiters: list[Waiter] = []
+    occupancy: Occupancy = field(default_factory=Occupancy)
+    charges: list[Charge] = []
+    brake: Brake = field(default_factory=Brake)
+    standing: Standing = field(default_factory=Standing)
+    estimates: Estimates = field(default_factory=Estimates)
+    memory: Memory = field(default_factory=Memory)
+    closed: bool = False
+    stepped: float = 0
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, state: State | None = None) -> None:
+        self._effects: list[m.Effect] = []
+        self._wake = math.inf
+        self._blocked = 0
+        self._build(settings, state or State())
+
+    def _build(self, settings: Settings, state: State) -> None:
+        self.settings = settings
+        self.brake, self.estimates = state.brake, state.estimates
+        self._closed, self._now = state.closed, state.stepped
+        self._rates = Rates(settings.limits, state.charges)
+        self.warmth = Warmth(settings, state.memory)
+        self.slots = Slots(settings, self.warmth, state.occupancy)
+        self.waiters = {waiter.ticket.id: waiter for waiter in state.waiters}
+        self._timers: list[tuple[float, int, Waiter]] = []
+        for waiter in state.waiters:
+            self._set_lane(waiter)
+            self._set_timer(waiter)
+        self.order = Order(settings, state.standing, [w for w in state.waiters if w.aside_until is None])
+
+    def save(self) -> State:
+        """The present state. It shares its parts with this scheduler: encode it, or drop the scheduler."""
+        return State(
+            list(self.waiters.values()),
+            self.slots.save(),
+            self._rates.charges(),
+            self.brake,
+            self.order.standing,
+            self.estimates,
+            self.warmth.memory,
+            self._closed,
+            self._now,
+        )
+
+    def step(self, events: Iterable[m.Event], now: float) -> tuple[list[m.Effect], float]:
+        """Apply the events, then grant all that can go. The wake-up is infinite if only an event matters."""
+        effects = self._effects = []
+        if self.order.size and self.slots.idle:
+            self._count_idle_time(now - self._now)
+        self._now = now
+        if self.slots.next_expiry <= now:
+            self.slots.expire(now, effects)
+        for event in events:
+            self._apply(event)
+        self._wake = math.inf
+        self._assign()
+        while self._timers and self._timers[0][0] <= now:
+            self._ring(self._timers[0][2])
+            self._assign()
+        return effects, min(self._wake, self.slots.next_expiry, self._timers[0][0] if self._timers else math.inf)
+
+    # Events
+
+    def _apply(self, event: m.Event) -> None:
+        match event:
+            case m.Arrive():
+                self._arrive(event.ticket)
+            case m.Leave():
+                self._leave(event.id, event.result)
+            case m.Requeue():
+                self._requeue(event)
+            case m.Resume(id) if id in self.waiters:
+                waiter = self._take_out(self.waiters[id])
+                waiter.aside_until = None
+                self._put_in(waiter)
+            case m.Pause(seconds):
+                self.brake.pause(self._now + seconds)
+            case m.Rerank():
+                self._rerank(event)
+            case m.Renew(id, active) if id in self.slots.by_id:
+                self.slots.renew(self.slots.by_id[id], self._now, active=active)
+            case m.Release(session, caller) if session in self.slots.leases:
+                if caller in (None, self.slots.leases[session].ticket.caller):
+                    self._release(self.slots.leases[session])
+            case m.Configure(settings):
+                self._build(settings, self.save())
+            case m.Close():
+                self._closed = True
+                for waiter in list(self.waiters.values()):
+                    self._refuse(self._take_out(waiter), "shutting_down")
+
+    def _arrive(self, ticket: m.Ticket) -> None:
+        number = self.order.number()
+        waiter = Waiter(ticket, self._now, number, number)
+        if self._closed:
+            self._refuse(waiter, "shutting_down")
+            return
+        if ticket.session or ticket.parent:
+            waiter.ancestors = self.warmth.arrive(ticket, self._now)
+        self._set_lane(waiter)
+        if not self.order.size and self.brake.next_grant <= self._now:  # nobody to be ordered against
+            self._blocked = 0
+            lease = self.slots.own(ticket)
+            if (lease or self.slots.spare > 0) and self._can_go(waiter):
+                self.order.standing.last_aged = False
+                self._grant(waiter, lease)
+                return
+        self._put_in(waiter)
+        self._assign()
+        if ticket.id not in self.waiters:
+            return
+        if len(self.waiters) > self.settings.max_depth and not ticket.lease:
+            self._refuse(self._take_out(waiter), "queue_full")
+        else:
+            self._effects.append(m.Queued(ticket))
+
+    def _leave(self, id: str, result: m.Result | None) -> None:
+        if lease := self.slots.by_id.get(id):
+            if lease.call and lease.call.ticket.id == id:
+                self._finish(lease, lease.call, result)
+            else:
+                self._release(lease)
+        elif waiter := self.waiters.get(id):
+            self._effects.append(m.Cancelled(self._take_out(waiter).ticket))
+
+    def _requeue(self, event: m.Requeue) -> None:
+        lease = self.slots.by_id.get(event.id)
+        if lease is None or (waiter := lease.call) is None:
+            return
+        self._finish(lease, waiter, event.result)
+        if self._closed:
+            self._refuse(waiter, "shutting_down")
+            return
+        waiter.alone |= event.alone
+        waiter.aside_until = self._now + event.delay if event.delay else None
+        self._set_lane(waiter)
+        self._put_in(waiter)
+
+    def _rerank(self, event: m.Rerank) -> None:
+        for waiter in list(self.waiters.values()):
+            ticket = waiter.ticket
+            if event.session in (ticket.session, ticket.id) and event.caller in (None, ticket.caller):
+                self._take_out(waiter)
+                waiter.ticket = structs.replace(ticket, priority=event.priority, role=event.role)
+                self._set_lane(waiter)
+                self._put_in(waiter)
+
+    def _release(self, lease: Lease) -> None:
+        lease.released = True
+        if lease.call is None:
+            self.slots.end(lease, "released", self._effects)
+
+    def _finish(self, lease: Lease, waiter: Waiter, result: m.Result | None) -> None:
+        ticket, now = waiter.ticket, self._now
+        self.slots.stop(lease, waiter)
+        usage = result.usage if result else None
+        self._rates.correct(ticket.id, sent=bool(result), tokens=usage.input + usage.output if usage else None)
+        if result and result.answered:
+            seconds = now - lease.started
+            self.estimates.learn(ticket, usage, seconds)
+            self.warmth.learn(ticket, result, self.estimates.input(ticket), seconds, now, stayed=lease.stayed)
+            lease.stayed, lease.mid_turn = True, result.mid_turn
+        if not self.slots.keep(lease, now, answered=bool(result and result.answered)):
+            self.slots.end(lease, "done", self._effects)
+
+    # Waiting
+
+    def _set_lane(self, waiter: Waiter) -> None:
+        ticket, settings = waiter.ticket, self.settings
+        needs = 0 if ticket.lease else self._rates.needs(ticket.model) | (_ROOM if settings.context_pool else 0)
+        model = ticket.model if settings.one_model else None
+        waiter.lane, waiter.lacked = (needs, ticket.priority >= BACKGROUND and not ticket.lease, model), 0
+
+    def _put_in(self, waiter: Waiter) -> None:
+        self.waiters[waiter.ticket.id] = waiter
+        self._set_timer(waiter)
+        if waiter.aside_until is None:
+            self.order.add(waiter)
+
+    def _take_out(self, waiter: Waiter) -> Waiter:
+        self._forget(waiter)
+        if waiter.aside_until is None:
+            self.order.remove(waiter)
+        return waiter
+
+    def _forget(self, waiter: Waiter) -> None:
+        del self.waiters[waiter.ticket.id]
+        self._clear_timer(waiter)
+
+    def _deadline(self, waiter: Waiter) -> float:
+        if waiter.ticket.lease:  # the lease protocol has no refusal
+            return math.inf
+        waits = (wait for wait in (waiter.ticket.max_wait, self.settings.max_wait) if wait is not None)
+        return waiter.arrived + min(waits, default=math.inf)
+
+    def _warning_time(self, waiter: Waiter) -> float:
+        watched = waiter.ticket.role == "parent" and waiter.ticket.priority < BACKGROUND and not waiter.warned
+        return waiter.arrived + self.settings.warn_after if watched else math.inf
+
+    def _set_timer(self, waiter: Waiter) -> None:
+        waiter.due = min(self._deadline(waiter), self._warning_time(waiter), waiter.aside_until or math.inf)
+        if waiter.due < math.inf:
+            insort(self._timers, (waiter.due, waiter.number, waiter))
+
+    def _clear_timer(self, waiter: Waiter) -> None:
+        if waiter.due < math.inf:
+            del self._timers[bisect_left(self._timers, (waiter.due, waiter.number))]
+
+    def _ring(self, waiter: Waiter) -> None:
+        self._clear_timer(waiter)
+        if waiter.aside_until is not None and waiter.aside_until <= self._now:
+            waiter.aside_until = None
+            self.order.add(waiter)
+        elif self._deadline(waiter) <= self._now:
+            waiter.due = math.inf
+            self._refuse(self._take_out(waiter), "queue_timeout")
+            return
+        else:
+            waiter.warned = True
+            self._effects.append(m.Overdue(waiter.ticket, self._now - waiter.arrived))
+        self._set_timer(waiter)
+
+    def _refuse(self, waiter: Waiter, reason: Literal["queue_full", "queue_timeout", "shutting_down"]) -> None:
+        """The hint is the time that the present line will take, at the pace of slots and of limits."""
+        settings, ahead = self.settings, len(self.waiters) + 1
+        pace = (self.estimates.seconds or 1) / (settings.slots or max(1, len(self.slots.leases)))
+        tokens = self.estimates.tokens(waiter.ticket)
+        for index, limit in enumerate(settings.limits):
+            if waiter.lane[0] >> index & 1:
+                pace = max(pace, limit.per / limit.amount * (tokens if limit.tokens else 1))
+        opens = max(self.brake.until, self._rates.shortage(waiter.lane[0], tokens, self._now)[1]) - self._now
+        hint = max(opens + pace * (ahead - 1), pace * ahead)
+        self._effects.append(m.Refused(waiter.ticket, reason, min(_LONGEST_HINT, max(1, hint))))
+
+    # Granting
+
+    def _assign(self) -> None:
+        while self.order.size:
+            if self.brake.next_grant > self._now:
+                self._wake = min(self._wake, self.brake.next_grant)
+                return
+            if self.slots.spare <= 0 and not self.slots.idle:
+                return
+            if not (self._continue_a_holder() or self._serve_the_first()):
+                return
+
+    def _continue_a_holder(self) -> bool:
+        """A holder's next call bypasses the order, unless the holder owes its slot to someone."""
+        order = self.order
+        for session in sorted(self.slots.idle.keys() & order.by_session.keys()):
+            own = order.by_session[session]
+            self._blocked = 0
+            if (lease := self.slots.own(own[0].ticket)) is None:
+                continue
+            if (len(own) == order.size or self.slots.yields(lease, order)[0] > self._now) and self._can_go(own[0]):
+                waiter = self._take_out(own[0])
+                order.pass_over(self._now)
+                self._grant(waiter, lease)
+                return True
+        return False
+
+    def _serve_the_first(self) -> bool:
+        order, slots, now = self.order, self.slots, self._now
+        self._blocked = 0
+        picked = order.first(now, self._can_go)
+        if picked is None:
+            self._wake = min(self._wake, order.next_aging(now))
+            return False
+        waiter, aged = picked
+        lease = slots.own(waiter.ticket)
+        if lease is None and slots.spare <= 0:
+            order.pass_over(now)
+            (at, reason), holder = min(
+                ((slots.yields(idle, order), idle) for idle in slots.idle.values()), key=lambda pair: pair[0]
+            )
+            if at > now:
+                self._wake = min(self._wake, at, order.next_aging(now))
+                return False
+            slots.end(holder, reason, self._effects)
+            if slots.spare <= 0:
+                return True
+        order.serve(waiter, now, aged=aged)
+        self._forget(waiter)
+        if lease:  # it owed its slot, and won it again
+            lease.since = now
+        self._grant(waiter, lease)
+        return True
+
+    def _can_go(self, waiter: Waiter) -> bool:
+        """Whether it has all it needs but a slot. What it lacks is kept from those asked about after it."""
+        needs, background, _ = waiter.lane
+        most = self.settings.background_slots
+        if background and most is not None and self.slots.background >= most:
+            return False
+        if not needs:
+            return True
+        if needs & self._blocked:
+            return False
+        lacking, ready = self._rates.shortage(needs, self.estimates.tokens(waiter.ticket), self._now)
+        if lacking:
+            self._wake = min(self._wake, ready)
+        pool = self.settings.context_pool
+        if pool and self.slots.room and self.slots.room + self._room(waiter) > pool:
+            lacking |= _ROOM
+        if lacking:
+            waiter.lacked |= lacking
+            self._blocked |= waiter.lacked
+        return not lacking
+
+    def _room(self, waiter: Waiter) -> int:
+        pool = self.settings.context_pool
+        return 0 if not pool else pool if waiter.alone else self.estimates.room(waiter.ticket)
+
+    def _grant(self, waiter: Waiter, lease: Lease | None) -> None:
+        ticket, now = waiter.ticket, self._now
+        self._effects.append(m.Granted(ticket, now - waiter.arrived))
+        self.slots.start(lease or self.slots.take(waiter, now, self._effects), waiter, self._room(waiter), now)
+        if ticket.lease:
+            return
+        if waiter.lane[0] & ~_ROOM:
+            self._rates.charge(Charge(ticket.id, now, ticket.model, self.estimates.tokens(ticket)))
+        self.order.standing.loaded = waiter.lane[2]
+        if self.brake.gap:
+            self.brake.granted(now)
+
+    def _count_idle_time(self, seconds: float) -> None:
+        """Add up what leases cost: the time for which they kept waiters from a slot."""
+        if self.slots.spare > 0:
+            return
+        memory = self.warmth.memory
+        memory.idled += seconds * len(self.slots.idle) / len(self.slots.leases)
+        if any(lease.on_grace for lease in self.slots.idle.values()):
+            memory.wasted += seconds

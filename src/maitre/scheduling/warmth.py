@@ -1,0 +1,163 @@
+"""What a switch of session costs on this queue's server, and so how long a holder is worth waiting for."""
+
+from msgspec import Struct, field
+
+from maitre.core.usage import Usage
+from maitre.scheduling.estimates import blend
+from maitre.scheduling.messages import Result, Ticket
+from maitre.scheduling.settings import Settings
+
+MAX_SESSIONS = 10_000
+_LONGEST_WAIT = 120
+_UNSEEN_WAIT = 30  # for a socket lease whose calls do not pass the gateway
+_LARGE_READ = 256  # tokens; smaller reads show the server's overhead more than its speed
+_FIRST_SPEED = 500  # tokens a second, until one is measured
+_NO_LOSS = 0.05
+_RELOADS_BETWEEN_TRIALS = 50
+_GENERATIONS = 16
+
+
+class History(Struct, gc=False):
+    """One session."""
+
+    parent: str | None = None
+    calls: int = 0
+    prompt: int = 0  # tokens in its last prompt
+    context: int = 0  # the same with the reply
+    replied: float | None = None  # when its last reply ended, unless it has called since
+    gaps: tuple[float, ...] = ()  # its last three, from a reply to the next call
+
+
+class Cache(Struct):
+    """What was measured of the server. It is worth keeping across restarts."""
+
+    speed: float | None = None  # of prefill, in tokens a second
+    share: float | None = None  # of a session's context that a switch loses
+    per_output: float = 0  # seconds an output token, to tell prefill from the whole time of a call
+
+
+class Memory(Struct):
+    cache: Cache = field(default_factory=Cache)
+    sessions: dict[str, History] = {}  # least recently seen first
+    gaps: tuple[float, ...] = ()  # the last three of any session
+    idled: float = 0  # seconds that leases have kept waiters from the server since the share was measured
+    wasted: float = 0  # of that, on unlabelled first calls since one was last continued in time
+    confirmed: bool = False  # the share was measured by this run, and not only remembered
+    context: int = 0  # of the latest reply
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class Warmth:
+    def __init__(self, settings: Settings, memory: Memory) -> None:
+        self._settings = settings
+        self.memory = memory
+
+    def arrive(self, ticket: Ticket, now: float) -> tuple[str, ...]:
+        """Note a session's return, and give its ancestors."""
+        memory = self.memory
+        parent = ticket.parent
+        if ticket.session:
+            history = memory.sessions.pop(ticket.session, None) or History()
+            memory.sessions[ticket.session] = history
+            if len(memory.sessions) > MAX_SESSIONS * 1.1:  # in bulk, as a dict is slow to drop its first
+                memory.sessions = dict(list(memory.sessions.items())[-MAX_SESSIONS:])
+            parent = history.parent = parent or history.parent
+            if history.replied is not None and not ticket.lease:
+                gap, history.replied = now - history.replied, None
+                history.gaps, memory.gaps = (*history.gaps[-2:], gap), (*memory.gaps[-2:], gap)
+                if ticket.recognised and history.calls == 1 and gap <= self._grace(history.context):
+                    memory.wasted = 0
+        ancestors: list[str] = []
+        while parent and parent != ticket.session and parent not in ancestors and len(ancestors) < _GENERATIONS:
+            ancestors.append(parent)
+            parent = known.parent if (known := memory.sessions.get(parent)) else None
+        return tuple(ancestors)
+
+    def learn(self, ticket: Ticket, result: Result, tokens: int, seconds: float, now: float, *, stayed: bool) -> None:
+        """Take in a reply. `stayed`: no other session has had its slot since its last call."""
+        memory, usage = self.memory, result.usage
+        if usage and usage.cache_read is not None:
+            memory.prompt_tokens += usage.input
+            memory.cached_tokens += usage.cache_read
+        if (history := memory.sessions.get(ticket.session or "")) is None:
+            return
+        if usage and usage.input and self._settings.warm:
+            self._measure(history, usage, result.prefill, seconds, stayed=stayed)
+        history.prompt = usage.input if usage and usage.input else tokens
+        history.context = memory.context = history.prompt + (usage.output if usage else 0)
+        history.calls += 1
+        history.replied = now
+
+    def keep_for(self, ticket: Ticket, *, mid_turn: bool) -> tuple[float, bool]:
+        """How long a session keeps its lease after a reply, and whether that is a first call's grace."""
+        memory = self.memory
+        if (history := memory.sessions.get(ticket.session or "")) is None:
+            return 0, False
+        wait = self.idle_yield(history.context)
+        if self._settings.idle_yield is None:
+            gaps = (memory.gaps + history.gaps)[-3:]  # a young session is judged by the queue's others
+            if (len(gaps) == 3 and min(gaps) > wait) or self._on_trial(history.context):
+                return 0, False
+        if mid_turn or (history.gaps and history.gaps[-1] <= wait):
+            return wait, False
+        if ticket.recognised and history.calls == 1:
+            return min(wait, max(0, self._settings.turn_grace - memory.wasted)), True
+        return self._grace(history.context), False
+
+    def idle_yield(self, context: int) -> float:
+        if self._settings.idle_yield is not None:
+            return self._settings.idle_yield
+        return min(_LONGEST_WAIT, self._switch_cost(context))
+
+    def socket_idle_yield(self, session: str | None) -> float:
+        if (context := self._context(session)) or self._settings.idle_yield is not None:
+            return self.idle_yield(context)
+        return _UNSEEN_WAIT
+
+    def max_lease(self, session: str | None, *, interactive: bool, more_urgent: bool) -> float:
+        """The longest that a session holds on against a waiter."""
+        if self._settings.max_lease is not None:
+            return self._settings.max_lease
+        longest = max(60, 20 * self._switch_cost(self._context(session)))
+        longest = min(longest, 300) if interactive else longest
+        return min(longest, self._settings.aging_after) if more_urgent else longest
+
+    def _context(self, session: str | None) -> int:
+        history = self.memory.sessions.get(session or "")
+        return history.context if history else 0
+
+    def _grace(self, context: int) -> float:
+        return min(self._settings.turn_grace, self.idle_yield(context))
+
+    def _switch_cost(self, context: int) -> float:
+        cache = self.memory.cache
+        share = 1 if cache.share is None else cache.share
+        if self._settings.swapping or share < _NO_LOSS:
+            return 0
+        return context * share / (cache.speed or _FIRST_SPEED)
+
+    def _on_trial(self, context: int) -> bool:
+        """Leases prevent the switches that show what a switch loses, so now and then they stand back."""
+        reloads = _RELOADS_BETWEEN_TRIALS if self.memory.confirmed else 1
+        return context >= _LARGE_READ and self.memory.idled > reloads * self._switch_cost(context)
+
+    def _measure(self, history: History, usage: Usage, prefill: float | None, seconds: float, *, stayed: bool) -> None:
+        memory, cache = self.memory, self.memory.cache
+        known = min(history.prompt, usage.input)  # what a warm cache would hold
+        new_seconds = (usage.input - known) / (cache.speed or _FIRST_SPEED)
+        if prefill is None:
+            if stayed and known and usage.output:
+                cache.per_output = blend(cache.per_output or None, max(0, seconds - new_seconds) / usage.output)
+            prefill = seconds - usage.output * cache.per_output
+        read = usage.input - usage.cache_read if usage.cache_read is not None else 0 if known else usage.input
+        if read >= _LARGE_READ and prefill > 0:
+            cache.speed = blend(cache.speed, read / prefill, 0.3)
+        if stayed or known < _LARGE_READ or self._settings.swapping:
+            return
+        if usage.cache_read is not None:
+            lost: float = known - usage.cache_read
+        else:
+            lost = (prefill - new_seconds) * (cache.speed or _FIRST_SPEED)
+        cache.share = blend(cache.share if memory.confirmed else None, min(1, max(0, lost / known)), 0.3)
+        memory.confirmed, memory.idled = True, 0

@@ -1,0 +1,76 @@
+"""The control API under `/maitre/`."""
+
+import re
+from collections.abc import Awaitable, Callable
+from urllib.parse import unquote
+
+import msgspec
+from aiohttp import web
+
+from maitre import __version__
+from maitre.core.errors import CallError
+from maitre.core.labels import parse_name
+from maitre.dialects.routes import ROUTES
+from maitre.engine.engine import Engine
+from maitre.engine.ranks import demote, promote
+from maitre.scheduling.messages import Release
+from maitre.server.trust import Identity, Trust
+
+Handler = Callable[..., Awaitable[object]]  # takes the request, the identity and the path's groups
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(status=status, body=msgspec.json.encode(value), content_type="application/json")
+
+
+class Control:
+    def __init__(self, engine: Engine, trust: Trust) -> None:
+        self._engine = engine
+        self._trust = trust
+        self.config_error: str | None = None
+        self._routes: list[tuple[re.Pattern[str], Handler]] = []
+        self.add("GET /maitre/status", self._status)
+        self.add("POST /maitre/sessions/(.+)/(promote|demote|release)", self._change_session)
+
+    def add(self, pattern: str, handler: Handler) -> None:
+        self._routes.append((re.compile(pattern), handler))
+
+    def health(self) -> web.Response:
+        if self._engine.closing:
+            raise CallError("shutting_down", "maitre is shutting down")
+        return json_response({"status": "ok", "service": "maitre", "version": __version__})
+
+    async def handle(self, request: web.BaseRequest, path: str, identity: Identity) -> web.Response:
+        for pattern, handler in self._routes:
+            if match := pattern.fullmatch(f"{request.method} {path}"):
+                return json_response(await handler(request, identity, *map(unquote, match.groups())))
+        hint = "It forwards only the model routes that it can queue"
+        if path in ROUTES:
+            hint = f"Use {ROUTES[path].method}"
+        elif "/v1" + path in ROUTES:
+            hint = "End the client's base URL with /v1"
+        elif path.startswith("/v1/v1/"):
+            hint = "Take /v1 off the end of this client's base URL"
+        raise CallError("not_found", f"maitre does not serve {request.method} {path[:200]}. {hint}")
+
+    def problems(self) -> list[str]:
+        logging = [self._engine.events.problem] if self._engine.events.problem else []
+        return [*self._engine.site.problems(), *self._trust.problems, *logging]
+
+    async def _status(self, _: web.BaseRequest, identity: Identity) -> object:
+        status = {"version": __version__, "queues": self._engine.status(identity.scope)}
+        if identity.scope is not None:  # the details name files and variables of the operator's
+            return status | {"config_error": self.config_error and "The config is invalid", "problems": []}
+        return status | {"config_error": self.config_error, "problems": self.problems()}
+
+    async def _change_session(self, _: web.BaseRequest, identity: Identity, session: str, action: str) -> object:
+        try:
+            parse_name(session)
+        except ValueError as error:
+            raise CallError("invalid_request", f"Session: {error}") from None
+        if action == "release":
+            self._engine.broadcast(Release(session, identity.scope))
+            return {"session": session}
+        if action == "promote":
+            return promote(self._engine, session, identity.scope, identity.most_urgent)
+        return demote(self._engine, session, identity.scope, identity.most_urgent)

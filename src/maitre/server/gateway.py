@@ -1,0 +1,76 @@
+"""The front door: every HTTP request is checked here, then proxied or handed to the control API."""
+
+import asyncio
+
+from aiohttp import web
+
+from maitre.core.errors import CallError
+from maitre.core.labels import split_path
+from maitre.dialects.requests import Body
+from maitre.dialects.routes import ROUTES, Route, dialect_of
+from maitre.engine.engine import Engine
+from maitre.engine.request import Request, new_id
+from maitre.server.control import Control
+from maitre.server.intake import Bodies, sort_headers
+from maitre.server.models import models_response
+from maitre.server.outlet import Outlet, error_response
+from maitre.server.trust import Identity, Trust
+
+
+class Gateway:
+    def __init__(self, engine: Engine, trust: Trust, control: Control) -> None:
+        self._engine = engine
+        self._trust = trust
+        self._control = control
+        self._bodies = Bodies()
+        self._calls = 0
+        self.quiet = asyncio.Event()  # set while no call is in hand
+        self.quiet.set()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.rel_url.raw_path
+        try:
+            self._trust.check_page(request.headers)
+            in_path, path = split_path(path)
+            if path in ("/", "/maitre/health") and request.method in ("GET", "HEAD"):
+                return self._control.health()
+            identity = self._trust.identify(request.headers)
+            route = ROUTES.get(path)
+            if route and route.method == request.method:
+                return await self._proxy(request, route, in_path, identity)
+            if request.method == "GET" and (path + "/").startswith("/v1/models/"):
+                _, _, credentials = sort_headers(request, in_path, identity, self._trust)
+                return await models_response(self._engine.site, path.removeprefix("/v1/models"), credentials)
+            return await self._control.handle(request, path, identity)
+        except CallError as error:
+            return error_response(error, "anthropic" if "anthropic-version" in request.headers else dialect_of(path))
+
+    async def _proxy(
+        self, request: web.BaseRequest, route: Route, in_path: dict[str, str], identity: Identity
+    ) -> web.StreamResponse:
+        limits = self._engine.site.config.file.server
+        labels, headers, credentials = sort_headers(request, in_path, identity, self._trust)
+        tried = request.headers.get("x-stainless-retry-count", "")
+        call, data = new_id("call"), await self._bodies.read(request, limits)
+        outlet = Outlet(request, route, call, limits.client_timeout)
+        self._calls += 1
+        self.quiet.clear()
+        try:
+            try:
+                body = Body(route, data)
+                if body.streams:
+                    outlet.keep_alive()
+                query = request.rel_url.raw_query_string
+                earlier = int(tried) if len(tried) == 1 and tried in "123456789" else 0
+                asked = Request(call, body, labels, headers, credentials, query, identity.most_urgent, earlier)
+                return await outlet.finish(await self._engine.run(asked, outlet))
+            except CallError as error:
+                return await outlet.fail(error)
+        except ConnectionError:
+            return outlet.abandon()
+        finally:
+            outlet.stop_keeping()
+            self._bodies.release(data)
+            self._calls -= 1
+            if not self._calls:
+                self.quiet.set()

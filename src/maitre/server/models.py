@@ -1,0 +1,36 @@
+"""`/v1/models`: the providers' lists merged, in a shape that OpenAI's and Anthropic's clients both read."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from aiohttp import web
+from msgspec import structs
+
+from maitre.backends.credentials import Headers
+from maitre.backends.survey import refresh
+from maitre.core.errors import CallError, suggest
+from maitre.engine.site import Site
+from maitre.routing.router import model_names
+from maitre.server.control import json_response
+
+_UNDATED = {"created": 0, "created_at": "1970-01-01T00:00:00Z"}
+
+
+async def models_response(site: Site, rest: str, credentials: Headers) -> web.Response:
+    await refresh(site.surveys.values())
+    listed = {name: survey.models for name, survey in site.surveys.items()}
+    if len(site.surveys) == 1:  # the only provider may list only for a key that the client holds
+        [(name, survey)] = site.surveys.items()
+        if credentials and not survey.models and not survey.provider.has_key:
+            listed[name] = await survey.list_models(credentials) or {}
+    entries: dict[str, dict[str, Any]] = {}
+    for name, choice in model_names(structs.replace(site.directory(), listed=listed)).items():
+        known = listed.get(choice.provider.name, {}).get(choice.model or "", {})
+        own = {"id": name, "object": "model", "type": "model", "owned_by": choice.provider.name}
+        entries[name] = _UNDATED | {"display_name": name} | known | own | {"self_hosted": choice.provider.self_hosted}
+    if wanted := unquote(rest.strip("/")):
+        if wanted not in entries:
+            raise CallError("unknown_model", f"No provider lists {wanted[:256]!r}; {suggest(wanted[:256], entries)}")
+        return json_response(entries[wanted])
+    listing = {"object": "list", "data": list(entries.values()), "has_more": False}
+    return json_response(listing | {"default_model": site.config.file.default_model})

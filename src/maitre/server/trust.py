@@ -1,0 +1,116 @@
+"""Who may use the gateway: the checks against web pages, and keys."""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from maitre.config.schema import File
+from maitre.core.endpoints import ip_address, is_loopback
+from maitre.core.errors import CallError, MaitreError
+from maitre.core.home import Home, stamp
+from maitre.core.labels import INTERACTIVE
+from maitre.store.keys import PREFIX, admin_token, digest, read_keys
+
+KEY_HEADERS = ("x-maitre-key", "authorization", "x-api-key")
+_LOOK_EVERY = 0.02  # seconds between looks at the keys file
+
+log = logging.getLogger("maitre")
+
+
+class Identity(Struct, frozen=True):
+    caller: str | None = None  # None: it names itself
+    most_urgent: int = INTERACTIVE
+    admin: bool = False
+
+    @property
+    def scope(self) -> str | None:
+        """The one caller whose calls it may see and change. None: everyone's."""
+        return None if self.admin else self.caller
+
+
+_ANYONE = Identity()
+
+
+class Trust:
+    def __init__(self, home: Home, file: File) -> None:
+        self._home = home
+        self._token = digest(admin_token(home))
+        self._exposed = not is_loopback(file.server.listen[0])
+        self._looked = 0.0
+        self.configure(file)
+        if self._exposed and len(self._keys) == 1:
+            raise MaitreError(
+                f"Listening on {file.server.listen[0]} would let anyone there use your providers. "
+                "Add a key first, with `maitre keys add CALLER`"
+            )
+
+    def configure(self, file: File) -> None:
+        self._file = file
+        self._names = {"host.docker.internal", *(_host_name(host) for host in file.server.allowed_hosts)}
+        self._accepted_host = ""
+        self._load_keys()
+
+    def check_page(self, headers: Mapping[str, str]) -> None:
+        """A page can reach loopback by its own origin, or by a name of its own that resolves there."""
+        host = headers.get("host", "localhost")
+        if host != self._accepted_host:
+            name = _host_name(host)
+            if not (is_loopback(name) or name in self._names or (self._exposed and ip_address(name))):
+                message = f"maitre does not answer to the name {name[:80]!r}; add it to [server] allowed_hosts"
+                raise CallError("forbidden", message)
+            self._accepted_host = host
+        if (origin := headers.get("origin")) is not None and origin.partition("://")[2].lower() != host.lower():
+            raise CallError("forbidden", "maitre does not serve web pages of other origins")
+
+    def identify(self, headers: Mapping[str, str]) -> Identity:
+        if (now := time.monotonic()) > self._looked + _LOOK_EVERY:
+            self._looked = now
+            if stamp(self._home.keys_file) != self._stamp:
+                self._load_keys()
+        for name in KEY_HEADERS:
+            if (value := headers.get(name)) and (identity := self._find(value)):
+                return identity
+        if self._required:
+            raise CallError(
+                "unauthorized",
+                "This gateway needs a valid maitre key, sent as the API key or as x-maitre-key. "
+                "Its operator makes one with `maitre keys add CALLER`",
+            )
+        return _ANYONE
+
+    def is_ours(self, value: str) -> bool:
+        """Whether a header holds one of maitre's keys, live or not, and so must not travel upstream."""
+        return PREFIX in value or self._find(value) is not None
+
+    def _find(self, value: str) -> Identity | None:
+        if not self._required and PREFIX not in value:
+            return None
+        secret = value[7:] if value[:7].lower() == "bearer " else value
+        return self._keys.get(digest(secret.strip()))
+
+    def _load_keys(self) -> None:
+        """Keys stay required when the last is revoked, unset or unreadable: a fault must not open the door."""
+        self.problems: list[str] = []
+        self._stamp = stamp(self._home.keys_file)
+        self._required = self._exposed or bool(self._file.keys) or self._stamp is not None
+        self._keys = {self._token: Identity(admin=True)}
+        for table in self._file.keys:
+            if secret := os.environ.get(table.key_env, "").strip():
+                self._keys[digest(secret)] = Identity(table.caller, table.max_priority, table.admin)
+            else:
+                self.problems.append(f"The key of {table.caller!r} is unusable: {table.key_env} is not set")
+        try:
+            stored = [key for key in read_keys(self._home) if not key.revoked]
+        except MaitreError as error:
+            stored = []
+            self.problems.append(str(error))
+            log.error("%s", error)
+        self._keys |= {key.sha256: Identity(key.caller, key.max_priority, key.admin) for key in stored}
+
+
+def _host_name(host: str) -> str:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().rstrip(".")
