@@ -11,9 +11,7 @@ SESSION = web.AppKey("session", ClientSession)
 async def forward(request: web.Request) -> web.Response:
     headers = {name: value for name, value in request.headers.items() if name.lower() != "host"}
     body = await request.read()
-    async with request.app[SESSION].request(
-        request.method, request.path, headers=headers, data=body
-    ) as reply:
+    async with request.app[SESSION].request(request.method, request.path, headers=headers, data=body) as reply:
         return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
 
 

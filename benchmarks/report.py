@@ -14,8 +14,7 @@ Medians = Mapping[str, Mapping[str, float]]
 
 def report(samples: Samples) -> str:
     medians = {
-        name: {figure: median(run[figure] for run in runs) for figure in runs[0]}
-        for name, runs in samples.items()
+        name: {figure: median(run[figure] for run in runs) for figure in runs[0]} for name, runs in samples.items()
     }
     header = ["Proxy", *(f"{size} calls/s (range)" for size in SIZES), START, IDLE]
     tables = [

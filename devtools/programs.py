@@ -30,9 +30,7 @@ def install(name: str, prefix: Path) -> None:
     package, by_hand = SOURCES[name]
     installer = next(filter(None, map(shutil.which, INSTALLERS)), None)
     if installer is None:
-        raise Unavailable(
-            f"{name} is not on PATH: install it ({by_hand}), or install micromamba to fetch it."
-        )
+        raise Unavailable(f"{name} is not on PATH: install it ({by_hand}), or install micromamba to fetch it.")
     print(f"Installing {name} from conda-forge into {prefix}, once...", file=sys.stderr)
     command = [
         installer,
