@@ -1,0 +1,1 @@
+"""Official clients, through maitre, to real model servers."""

@@ -1,0 +1,54 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from devtools import Unavailable, servers
+
+
+def started(server):
+    """Yield the running server. One that this machine cannot have skips its tests, except in CI."""
+    with ExitStack() as stack:
+        try:
+            running = stack.enter_context(server)
+        except Unavailable as error:
+            if os.environ.get("CI") == "true":
+                raise
+            pytest.skip(str(error))
+        yield running
+
+
+def in_front_of(upstream):
+    return servers.gateway(None, "--upstream", f"{upstream.url}/v1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_http_proxy():
+    """The clients would send even loopback calls to the developer's HTTP proxy."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])))
+        yield
+
+
+@pytest.fixture(scope="module")
+def llama():
+    # Without the prompt cache, the same call always gives the same text and the same token counts.
+    flags = ["--parallel", "1", "--no-cache-prompt", "--threads", "1", "--embeddings", "--pooling", "mean"]
+    yield from started(servers.llama_server(*flags))
+
+
+@pytest.fixture(scope="module")
+def llama_gateway(llama):
+    with in_front_of(llama) as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="module")
+def ollama_server():
+    yield from started(servers.ollama())
+
+
+@pytest.fixture(scope="module")
+def ollama_gateway(ollama_server):
+    with in_front_of(ollama_server) as gateway:
+        yield gateway
