@@ -45,10 +45,7 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def running(
-    command: Sequence[str | Path],
-    home: Path,
-    ready: Callable[[], bool],
-    env: Mapping[str, str] | None = None,
+    command: Sequence[str | Path], home: Path, ready: Callable[[], bool], env: Mapping[str, str] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `command` in the folder `home`, which also gets its output, and yield once it is `ready`."""
     log = home / LOG_NAME

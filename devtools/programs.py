@@ -32,17 +32,7 @@ def install(name: str, prefix: Path) -> None:
     if installer is None:
         raise Unavailable(f"{name} is not on PATH: install it ({by_hand}), or install micromamba to fetch it.")
     print(f"Installing {name} from conda-forge into {prefix}, once...", file=sys.stderr)
-    command = [
-        installer,
-        "create",
-        "-y",
-        "-p",
-        str(prefix),
-        "--override-channels",
-        "-c",
-        "conda-forge",
-        package,
-    ]
+    command = [installer, "create", "-y", "-p", str(prefix), "--override-channels", "-c", "conda-forge", package]
     log = prefix.with_name(f"{name}.log")
     with log.open("wb") as output:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT)

@@ -57,12 +57,12 @@ class Identifier:
         )
 
     def _parent(self, parent: str, session: str | None) -> str:
-        """A nested run is named OUTER/INNER. Its parent is the session that was at work in the outer run."""
+        """A nested run is named OUTER.INNER. Its parent is the session that was at work in the outer run."""
         if not parent.startswith(RUN_PREFIX):
             return parent
         if session:
             self._latest[parent] = session
-        outer = parent.rpartition("/")[0]
+        outer = parent.rpartition(".")[0]
         if starter := outer and (self._starters.get(parent) or self._latest.get(outer)):
             self._starters[parent] = starter
         return starter or parent

@@ -69,10 +69,10 @@ class Queue:
 
     async def wait(self, id: str, *events: m.Event) -> float:
         """Send the events, and wait for this id's grant. Whatever happens, the caller must send `Leave`."""
-        self._verdicts[id] = future = self._loop.create_future()
+        future = self._verdicts[id] = self._loop.create_future()
         try:
             self.send(*events)
-            verdict = await future
+            verdict: m.Granted | m.Refused = await future
         finally:
             del self._verdicts[id]
         if isinstance(verdict, m.Refused):

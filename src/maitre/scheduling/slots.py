@@ -59,7 +59,7 @@ class Slots:
         self.by_id |= {lease.holder.id: lease for lease in leases if lease.holder}
         self.background = sum(lease.call.lane[1] for lease in leases if lease.call)
         self.room = sum(lease.room for lease in leases if lease.call)
-        self.next_expiry = -math.inf
+        self.next_expiry = min((lease.expires for lease in self.idle.values()), default=math.inf)
 
     def save(self) -> Occupancy:
         return Occupancy(self.leases, list(self._vacant.items()), self.switches)
