@@ -29,6 +29,22 @@ class Contender:
     set_up: Callable[[Server], None] | None = None  # runs after each start, before any call
 
 
+def sessions(count: int) -> str:
+    """A script that spreads the calls over this many conversations, which differ in their first and last turn."""
+    return f"""
+local opening, middle, ending = wrk.body:match('^(.-"user", "content": ")(.*)("}}]}})$')
+local calls = 0
+function request()
+  calls = calls + 1
+  local name = tostring(calls % {count})
+  return wrk.format(nil, nil, nil, opening .. name .. middle .. name .. ending)
+end
+"""
+
+
+WARM = partial(servers.maitre, "[queues.bench]\nslots = 64\nwarm = true\n")
+WARM_TARGETS = Targets({"1 KB": 0.6, "200 KB": 0.5})
+
 CONTENDERS = [
     Contender("nginx", servers.nginx_proxy),
     Contender("bare", partial(servers.bare_proxy, "asyncio")),
@@ -39,5 +55,7 @@ CONTENDERS = [
         headers={"x-maitre-caller": "bench"},
         targets=Targets({"1 KB": 0.7, "200 KB": 0.7}),
     ),
+    Contender("maitre-warm", WARM, targets=WARM_TARGETS, lua=sessions(64)),
+    Contender("maitre-warm-one-offs", WARM, targets=WARM_TARGETS, lua=sessions(10**9)),
     Contender("litellm", servers.litellm, headers={"Authorization": f"Bearer {servers.LITELLM_KEY}"}),
 ]

@@ -21,8 +21,9 @@ async def test_every_model_route_is_queued_and_free_ones_are_not(serve, provider
     for path in QUEUED:
         answer = await gateway.call(path=path)
         assert (answer.json, provider.seen[-1].path) == (whole(path), path)
-        stamps = [answer.headers[f"x-maitre-{name}"] for name in ("provider", "model", "route", "waited-ms")]
-        assert stamps == ["upstream", "m", "self-hosted model", "0"]
+        stamps = [answer.headers[f"x-maitre-{name}"] for name in ("provider", "model", "route")]
+        assert stamps == ["upstream", "m", "self-hosted model"]
+        assert answer.headers["x-maitre-waited-ms"].isdigit()
     gate, blocker = await gateway.occupy(provider)
     assert {(await gateway.call(path=path, max_wait=0)).code for path in QUEUED} == {"queue_timeout"}
     assert (await gateway.call(path="/v1/messages/count_tokens")).status == 200

@@ -83,9 +83,7 @@ class Exchange:
 class Http:
     def __init__(self) -> None:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "User-Agent"),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE), cookie_jar=aiohttp.DummyCookieJar()
         )
 
     def exchange(
@@ -96,7 +94,7 @@ class Http:
             method,
             _url(provider.base_url, path, query),
             headers=headers,
-            data=data or None,
+            data=aiohttp.BytesPayload(data, content_type="application/json") if data else None,
             allow_redirects=False,
             timeout=_timeout(provider.timeout),
         )

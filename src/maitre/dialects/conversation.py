@@ -42,7 +42,7 @@ def read_conversation(body: Body) -> Conversation | None:
     if not body.route.generates:
         return None
     system = [_essence(_load(raw)) for raw in (fields.system, fields.instructions) if raw]
-    turns: Any = fields.messages or _items(fields.input or fields.prompt)
+    turns: Any = _items(fields.messages or fields.input or fields.prompt)
     if isinstance(turns, str) and body.route.path == "/v1/responses":
         turns = [Raw(msgspec.json.encode({"role": "user", "content": turns}))]
     elif isinstance(turns, str):  # its last, partial block will have grown by the next call

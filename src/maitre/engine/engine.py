@@ -42,7 +42,10 @@ class Engine:
         body = request.body
         if request.labels.batch == "only":
             raise CallError("invalid_request", "No provider has a batch API; remove the label batch=only")
-        choice = await self.site.route(body.route.dialect, body.fields.model, request.labels)
+        if body.route.queued or body.fields.model:
+            choice = await self.site.route(body.route.dialect, body.fields.model, request.labels)
+        else:
+            choice = await self.site.route_free(body.route, request.labels)
         if self.closing:
             raise CallError("shutting_down", "maitre is shutting down; send the call again when it is back")
         own = request.credentials if choice.selected else []
@@ -138,7 +141,7 @@ class Engine:
 def _changes(body: Body, choice: Choice) -> dict[str, object]:
     """The only edits that maitre makes to a request."""
     changes: dict[str, object] = {}
-    if choice.model != body.fields.model and body.route.method == "POST":
+    if choice.model != body.fields.model:
         changes["model"] = choice.model
     if body.lacks_usage and choice.provider.stream_usage:
         changes["stream_options"] = {**(body.fields.stream_options or {}), "include_usage": True}

@@ -2,6 +2,8 @@
 
 import logging
 
+from msgspec import structs
+
 from maitre.backends.credentials import provider_key
 from maitre.backends.http import Http
 from maitre.backends.survey import Facts, Survey, refresh
@@ -10,6 +12,7 @@ from maitre.core.endpoints import normalise
 from maitre.core.errors import CallError
 from maitre.core.labels import Labels
 from maitre.core.provider import Dialect, Provider
+from maitre.dialects.routes import Route
 from maitre.engine.queue import Queue
 from maitre.engine.rules import shared_facts, slots_note
 from maitre.routing.router import Choice, Directory, choose
@@ -63,6 +66,19 @@ class Site:
                 raise
         await refresh(listing, max_age=1)  # the model may be new
         return choose(self.directory(), dialect, model, labels)
+
+    async def route_free(self, route: Route, labels: Labels) -> Choice:
+        """A free route that names no model goes to the first server that is of the kind that has it."""
+        if len(self.surveys) > 1 and not labels.provider:
+            speakers = [
+                s for s in self.surveys.values() if s.provider.self_hosted and route.dialect in s.provider.dialects
+            ]
+            await refresh(speakers)
+            kind = "Ollama" if route.dialect == "ollama" else "llama.cpp"
+            speakers.sort(key=lambda survey: not survey.facts or survey.facts.kind != kind)
+            if speakers:
+                return Choice(speakers[0].provider, None, "has the route", selected=False)
+        return choose(structs.replace(self.directory(), default_model=None), route.dialect, None, labels)
 
     def problems(self) -> list[str]:
         problems = []

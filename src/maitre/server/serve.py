@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import logging
 import os
 import resource
@@ -60,6 +61,7 @@ class Service:
             write_private(self._home.address_file, msgspec.json.encode({"url": url, "pid": os.getpid()}))
             stack.callback(self._home.address_file.unlink, missing_ok=True)
             self._greet(url, config)
+            _tune_collector()
             async with asyncio.TaskGroup() as group:
                 reloading = group.create_task(self._reload(seen))
                 await self._stop.wait()
@@ -128,6 +130,12 @@ def _only_gateway(home: Home) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _tune_collector() -> None:
+    """A call makes many objects and few cycles, so collecting at the usual pace is mostly waste."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 def _raise_file_limit() -> None:
