@@ -33,6 +33,12 @@ def environment(without: str | tuple[str, ...], **settings: str) -> dict[str, st
     return {name: value for name, value in os.environ.items() if not name.startswith(without)} | settings
 
 
+def at_home(home: Path, **settings: str) -> dict[str, str]:
+    """The environment of a maitre that sees nothing of the developer's own config, keys or pi."""
+    without = ("MAITRE_", "PI_", "OPENAI_", "ANTHROPIC_", "OLLAMA_", "GEMINI_", "OPENROUTER_", "GROQ_", "DEEPSEEK_")
+    return environment(without, **{"MAITRE_HOME": str(home), "PI_CODING_AGENT_DIR": str(home)} | settings)
+
+
 @contextmanager
 def llama_server(*flags: str, layers: int | None = 3) -> Iterator[Server]:
     """A llama.cpp serving the model `tiny`. `layers=None` is the whole model."""
@@ -47,12 +53,13 @@ def llama_server(*flags: str, layers: int | None = 3) -> Iterator[Server]:
 
 
 @contextmanager
-def ollama(layers: int | None = 3) -> Iterator[Server]:
+def ollama(layers: int | None = 3, *, debug: bool = False) -> Iterator[Server]:
     """An Ollama that has the model `tiny`, and does not use the cloud."""
     binary, model = program("ollama"), model_file(layers)
     port = free_port()
     with scratch_folder() as home:
         env = environment("OLLAMA_", HOME=str(home), OLLAMA_HOST=f"127.0.0.1:{port}", OLLAMA_NO_CLOUD="1")
+        env["OLLAMA_DEBUG"] = str(int(debug))
         with running([binary, "serve"], home, lambda: answers(port, "/api/version"), env) as process:
             (home / "Modelfile").write_text(f'FROM "{model}"\n')
             created = subprocess.run([binary, "create", MODEL_NAME], cwd=home, env=env, capture_output=True)
@@ -75,5 +82,5 @@ def gateway(
         def announced() -> bool:
             return announcement.exists() and announcement.stat().st_size > 0
 
-        with running(serve, home, announced, environment("MAITRE_", MAITRE_HOME=str(home))) as process:
+        with running(serve, home, announced, at_home(home)) as process:
             yield Server(json.loads(announcement.read_text())["url"], process, home)

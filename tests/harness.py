@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from yarl import URL
 
-from devtools.servers import MAITRE, environment
+from devtools.servers import MAITRE, at_home
 from tests.standin import CHAT
 
 
@@ -33,7 +33,7 @@ def one_queue(url, queue="", provider="", rest=""):
 
 
 async def command(home, *args, stdin="", **variables):
-    env = environment(("MAITRE_", "PI_"), MAITRE_HOME=str(home), **variables)
+    env = at_home(home, **variables)
     run = [*MAITRE, *map(str, args)]
     return await asyncio.to_thread(subprocess.run, run, env=env, input=stdin, capture_output=True, text=True)
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from maitre.config.source import Source
+from maitre.config.source import Source, Texts
 from maitre.config.tables import ConfigError
 from maitre.core.endpoints import is_self_hosted, normalise
 from maitre.engine.rules import settings_for
@@ -11,7 +11,7 @@ LOCAL = '[providers.local]\nbase_url = "http://127.0.0.1:8080/v1"\n'
 
 
 def parse(text):
-    return Source(Path("maitre.toml")).parse(text)
+    return Source(Path("maitre.toml")).parse(Texts(text))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """HTTP to providers: one connection pool, with every network failure turned into a `CallError`."""
 
+import asyncio
 import functools
+import secrets
 from types import TracebackType
 from typing import Any
 
@@ -14,7 +16,10 @@ from maitre.core.provider import Dialect, Provider
 from maitre.core.units import show_duration
 from maitre.dialects.routes import upstream_url
 
+VIA = "1.1 maitre-" + secrets.token_hex(4)  # on every request, so that one which comes back is known
+_VIA = ("Via", VIA)
 MAX_REPLY = 256 * 2**20
+_FITS_THE_SOCKET = 32 * 1024
 _CONNECT_TIMEOUT = 10
 _KEEP_ALIVE = 4  # llama.cpp and uvicorn close an idle connection after 5 s
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
@@ -27,15 +32,20 @@ class NotSent(CallError):
 class Exchange:
     """One request and its reply. Leaving the block early closes the connection, which stops the provider."""
 
-    __slots__ = ("_provider", "_request", "response")
+    __slots__ = ("_large", "_provider", "_request", "response")
 
-    def __init__(self, provider: Provider, request: Any) -> None:
+    def __init__(self, provider: Provider, request: Any, size: int) -> None:
+        self._large = size > _FITS_THE_SOCKET
         self._provider = provider
         self._request = request
 
     async def __aenter__(self) -> "Exchange":
         try:
-            self.response: aiohttp.ClientResponse = await self._request
+            if self._large:  # aiohttp's clock starts only when the request is out, and a server may stop reading
+                async with asyncio.timeout(self._provider.timeout):
+                    self.response: aiohttp.ClientResponse = await self._request
+            else:
+                self.response = await self._request
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._failure(error) from None
         return self
@@ -93,12 +103,12 @@ class Http:
         request = self._session.request(
             method,
             _url(provider.base_url, path, query),
-            headers=headers,
+            headers=[*headers, _VIA],
             data=aiohttp.BytesPayload(data, content_type="application/json") if data else None,
             allow_redirects=False,
             timeout=_timeout(provider.timeout),
         )
-        return Exchange(provider, request)
+        return Exchange(provider, request, len(data or b""))
 
     async def ask(
         self, provider: Provider, path: str, body: object = None, *, clients_own: Headers | None = None

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from maitre.backends.credentials import Headers
-from maitre.backends.http import Http
+from maitre.backends.http import Http, NotSent
 from maitre.core.errors import CallError
 from maitre.core.labels import MAX_LENGTH
 from maitre.core.provider import Provider
@@ -40,6 +40,7 @@ class Survey:
         self.provider = provider
         self.models: dict[str, dict[str, Any]] = {}
         self.facts: Facts | None = None
+        self.failure: str | None = None  # why it could not be reached, when it was last asked
         self._http = http
         self._on_facts = on_facts
         self._asked = -math.inf
@@ -97,10 +98,13 @@ class Survey:
                     self.models, lasts = models, 5 if hosted else 600
                 if hosted and time.monotonic() >= self._facts_due:
                     await self._update_facts()
-            self._slow = False
+            self._slow, self.failure = False, None
         except (CallError, TimeoutError) as error:
             self._slow = isinstance(error, TimeoutError)
-            log.debug("Provider %r could not be asked: %r", self.provider.name, error)
+            if isinstance(error, NotSent):
+                if self.failure is None:
+                    log.warning("%s", error)
+                self.failure = str(error)
         self._asked, self._lasts = time.monotonic(), lasts
         self._facts_due = max(self._facts_due, time.monotonic() + _AFTER_FAILURE)
 

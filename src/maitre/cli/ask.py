@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from maitre.cli.output import JsonFlag, connect, print_json, printable
-from maitre.client.environment import inherited_labels
+from maitre.cli.output import Caller, JsonFlag, Priority, begin, print_json, printable
 from maitre.core.errors import MaitreError
 from maitre.core.labels import path_prefix
 
@@ -23,27 +22,31 @@ def ask(
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
-    caller: Annotated[str | None, typer.Option(help="Who pays. Default: cli:ask.")] = None,
-    priority: Annotated[str | None, typer.Option(help="interactive, child, background or 0–1000.")] = None,
+    caller: Caller = None,
+    priority: Priority = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Send one chat message through the queue, and print the answer."""
+    from maitre.client.api import Api
+
     words = prompt or ([] if sys.stdin.isatty() else ["-"])
-    text = " ".join(sys.stdin.buffer.read().decode(errors="replace") if word == "-" else word for word in words)
+    said = b" ".join(sys.stdin.buffer.read() if word == "-" else os.fsencode(word) for word in words)
+    text, system = said.decode(errors="replace"), system and os.fsencode(system).decode(errors="replace")
     if not text.strip():
         raise MaitreError("Give a prompt, as an argument or on standard input")
-    api = connect()
-    messages = [{"role": role, "content": said} for role, said in (("system", system), ("user", text)) if said]
+    run = begin("cli:ask", caller=caller, priority=priority)
+    api = Api(run.address)
+    messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
     fields = {"model": model or _usual_model(api.call("GET", "/v1/models")), "max_tokens": max_tokens}
     body = {"messages": messages, "stream": not as_json} | {name: value for name, value in fields.items() if value}
-    labels = {"caller": "cli:ask"} | inherited_labels(os.environ)
-    labels |= {name: value for name, value in (("caller", caller), ("priority", priority)) if value}
-    with api.stream("POST", path_prefix(labels) + "/v1/chat/completions", body, patience=None) as response:
+    with api.stream("POST", path_prefix(run.labels) + "/v1/chat/completions", body, patience=None) as response:
         if as_json:
             response.read()
             print_json(response.json())
             return
-        for piece in _pieces(response.iter_bytes()):
+        streamed = response.headers.get("content-type", "").startswith("text/event-stream")
+        chunks = response.iter_bytes() if streamed else [b"data: %b\n\n" % b" ".join(response.read().splitlines())]
+        for piece in _pieces(chunks):
             print(printable(piece, keep="\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
         print()
 

@@ -63,7 +63,7 @@ def revoke(
         return
     print("Revoked " + ", ".join(f"{key.id} ({key.caller})" for key in revoked) + ".")
     if all(key.revoked for key in read_keys(home)):
-        print(f"Clients still need a key. To serve without keys again, delete {home.keys_file}")
+        print(f"Clients still need a key. To serve without keys again, delete {home.keys_file} and restart")
 
 
 def _shown(key: "Key") -> dict[str, object]:

@@ -7,21 +7,38 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from maitre.core.errors import MaitreError
+from maitre.core.home import Home
 from maitre.core.labels import PRIORITIES
 
 if TYPE_CHECKING:
     from maitre.client.api import Api
+    from maitre.client.run import Run
 
 T = TypeVar("T")
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Caller = Annotated[str | None, typer.Option(help="Who pays, such as agent:review.")]
+Priority = Annotated[str | None, typer.Option(help="interactive, child, background or 0–1000.")]
 
 
 def connect() -> "Api":
     from maitre.client.api import Api
     from maitre.client.locate import locate
-    from maitre.core.home import Home
 
     return Api(locate(Home.find()))
+
+
+def begin(default_caller: str, **labels: str | None) -> "Run":
+    """For a command that makes calls: the daemon is started if need be, and stays while the command runs."""
+    from maitre.client.run import begin_run
+
+    run = begin_run(Home.find(), labels, default_caller)
+    if run.connection and (error := run.connection.about["configError"]):
+        warn(f"The config on disk is not in use: {error}")
+    return run
+
+
+def warn(message: str) -> None:
+    typer.echo(f"maitre: {printable(message)}", err=True)
 
 
 def checked(option: str, parse: Callable[[object], T], value: object) -> T:

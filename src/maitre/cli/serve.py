@@ -19,12 +19,15 @@ def serve(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="The config, if not the usual one.")] = None,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:4777.")] = None,
     upstream: Annotated[str | None, typer.Option(metavar="URL", help="A model server to queue for.")] = None,
+    on_demand: Annotated[bool, typer.Option("--on-demand", hidden=True)] = False,
 ) -> None:
     """Run the gateway."""
+    from logging.handlers import RotatingFileHandler
+
     import uvloop
 
     from maitre.config.source import Source
-    from maitre.server.serve import AlreadyRunning, Service
+    from maitre.server.serve import AlreadyRunning, serve
 
     if config and not config.exists():
         raise MaitreError(f"--config: there is no file {config}")
@@ -34,9 +37,13 @@ def serve(
         upstream and checked("--upstream", parse_url, upstream),
         checked("--listen", parse_listen, listen) if listen else None,
     )
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    home.create()
+    handlers: list[logging.Handler] = [RotatingFileHandler(home.log_file, maxBytes=8 * 2**20, backupCount=1)]
+    if not on_demand:
+        handlers.append(logging.StreamHandler())
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", handlers=handlers)
     logging.getLogger("maitre").setLevel(logging.INFO)
     try:
-        uvloop.run(Service(home, source).run())
+        uvloop.run(serve(home, source, on_demand=on_demand))
     except AlreadyRunning as running:
         typer.echo(running, err=True)

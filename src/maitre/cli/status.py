@@ -47,7 +47,11 @@ def _rerank(session: str, action: str, as_json: bool) -> None:
     if as_json:
         print_json(done)
         return
-    effect = f"{done['waiting']} waiting and all later calls" if done["waiting"] else "later calls; none waits now"
+    effect = (
+        f"{done['waiting']} waiting and all later calls"
+        if done["waiting"]
+        else "later calls only: nothing of that name waits"
+    )
     print(f"{printable(session)} is now {priority_name(done['priority'])}, for {effect}.")
 
 
@@ -61,6 +65,8 @@ def _print_queue(queue: dict[str, Any]) -> None:
         wait = queue["idle_yield"]
         facts.append(f"switches {queue['switches']}")
         facts.append(f"idle_yield {wait if isinstance(wait, str) else show_duration(wait)}")
+    if queue["swapping"]:
+        facts.append("swapping caches")
     if queue["cache_hit_rate"] is not None:
         facts.append(f"cache hits {queue['cache_hit_rate']:.0%}")
     typer.echo(f"{typer.style(printable(queue['name']), bold=True)}: {', '.join(facts)}")

@@ -26,6 +26,12 @@ def local_url(home: Home) -> str | None:
         return None
 
 
+def is_local(home: Home) -> bool:
+    """Whether the gateway to use is this state folder's, running or not."""
+    local = local_url(home)
+    return not os.environ.get("MAITRE_URL") or (local is not None and normalise(local) == normalise(locate(home).url))
+
+
 def locate(home: Home) -> Address:
     """The admin token goes only to the gateway that runs on this state folder."""
     local = local_url(home)
@@ -34,6 +40,8 @@ def locate(home: Home) -> Address:
     except ValueError as error:
         raise MaitreError(f"MAITRE_URL: {error}") from None
     key = os.environ.get("MAITRE_KEY", "").strip() or None
+    if key and not (key.isascii() and key.isprintable()):
+        raise MaitreError("MAITRE_KEY holds characters that no key has")
     if key is None and local and normalise(local) == normalise(url):
         with contextlib.suppress(OSError):
             key = home.token_file.read_text().strip()

@@ -1,11 +1,14 @@
-"""From what the file says to what it means: every provider with its queue, every queue with its rules."""
+"""From what the files say to what they mean: every provider with its queue, every queue with its rules."""
 
+import contextlib
 import os
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
 
+from maitre.config.pi import Inherited
 from maitre.config.schema import File, ProviderTable, QueueTable
 from maitre.config.services import dialects_at
 from maitre.config.tables import Mistake
@@ -28,35 +31,60 @@ class Config(Struct, frozen=True):
     folder: Path  # relative paths start here
     providers: dict[str, Provider]
     queues: dict[str, QueueConfig]
+    addresses: dict[str, str]  # the queue of each provider name and normalised endpoint
+    spare_rules: QueueTable  # for a queue that a lease client names and the config does not
+    salvaged: str | None = None  # why these are only defaults, under which metered providers are refused
 
     @property
     def log_file(self) -> Path | None:
         written = self.file.server.log_file
         return _path(self.folder, written) if written else None
 
+    def doubts(self) -> list[str]:
+        """Names that are valid, but look like slips for a provider's."""
+        unused = [name for name in self.file.queues if not self.queues[name].providers and name not in self.providers]
+        prefixes = {alias: target.partition("/")[0] for alias, target in self.file.aliases.items() if "/" in target}
+        names = [(f"queues.{name} applies to no provider", name) for name in unused]
+        names += [(f"The alias {alias!r} names no provider", name) for alias, name in prefixes.items()]
+        near = [(what, name, get_close_matches(name, self.providers, n=1)) for what, name in names]
+        return [f"{what}; did you mean {close[0]!r}?" for what, name, close in near if close and close[0] != name]
 
-def resolve(file: File, folder: Path) -> Config:
-    matched = _matches(file)
+    def queue_at(self, key: str) -> QueueConfig:
+        """The queue that a lease client means by a queue's name, a provider's, or a URL."""
+        address = key
+        with contextlib.suppress(ValueError):
+            address = _address(key)
+        if queue := self.queues.get(key) or self.queues.get(self.addresses.get(address, "")):
+            return queue
+        return QueueConfig(key, self.spare_rules, (), frozenset([address] if "://" in address else []))
+
+
+def resolve(file: File, inherited: Inherited, folder: Path) -> Config:
     endpoints = {name: normalise(table.base_url) for name, table in file.providers.items()}
+    matched = _matches(file)
+    bases = _inherit(inherited, matched, endpoints)
     shared = {endpoints[name]: matched[name] for name in reversed(endpoints) if name in matched}
     providers = {}
     for name, endpoint in endpoints.items():
         queue = matched.get(endpoint) or matched.get(name)
-        queue = queue or shared.setdefault(endpoint, endpoint if name in file.queues else name)
+        queue = queue or shared.setdefault(endpoint, endpoint if name in file.queues or name in bases else name)
         providers[name] = _provider(name, file.providers[name], queue, folder)
+    addresses = shared | matched | {name: provider.queue for name, provider in providers.items()}
     queues = {}
-    for name in dict.fromkeys([*file.queues, *(provider.queue for provider in providers.values())]):
+    for name in dict.fromkeys([*file.queues, *bases, *(provider.queue for provider in providers.values())]):
         members = tuple(provider for provider in providers.values() if provider.queue == name)
-        urls = {entry for entry, queue in matched.items() if queue == name and "://" in entry}
-        queues[name] = queue_config(file, name, members, urls)
-    return Config(file, folder, providers, queues)
+        metered = members and not any(provider.self_hosted for provider in members)
+        base = (_METERED_DEFAULTS if metered else inherited.defaults) | bases.get(name, {})
+        own = file.queues.get(name, {})
+        if own.keys() & {"slots", "limits"}:
+            base["enabled"] = True
+        urls = frozenset(address for address, queue in addresses.items() if queue == name and "://" in address)
+        queues[name] = QueueConfig(name, QueueTable(**base | file.defaults | own), members, urls)
+    return Config(file, folder, providers, queues, addresses, QueueTable(**inherited.defaults | file.defaults))
 
 
-def queue_config(file: File, name: str, members: tuple[Provider, ...], endpoints: set[str]) -> QueueConfig:
-    metered = members and not any(provider.self_hosted for provider in members)
-    values: dict[str, Any] = (_METERED_DEFAULTS if metered else {}) | file.defaults | file.queues.get(name, {})
-    reached = frozenset(endpoints | {normalise(provider.base_url) for provider in members})
-    return QueueConfig(name, QueueTable(**values), members, reached)
+def _address(entry: str) -> str:
+    return normalise(parse_url(entry)) if "://" in entry else entry
 
 
 def _matches(file: File) -> dict[str, str]:
@@ -64,17 +92,43 @@ def _matches(file: File) -> dict[str, str]:
     matched: dict[str, str] = {}
     for queue, values in file.queues.items():
         for entry in values.get("match", (queue,)):
-            if "://" in entry:
-                try:
-                    entry = normalise(parse_url(entry))
-                except ValueError as error:
-                    raise Mistake(str(error), "queues", queue, "match") from None
-            elif entry not in file.providers and "match" in values:
+            try:
+                address = _address(entry)
+            except ValueError as error:
+                raise Mistake(str(error), "queues", queue, "match") from None
+            if "match" in values and "://" not in entry and entry not in file.providers:
                 reason = f"there is no provider {entry!r}; {suggest(entry, file.providers)}"
                 raise Mistake(reason, "queues", queue, "match")
-            if matched.setdefault(entry, queue) != queue:
-                raise Mistake(f"{entry!r} is already matched by queue {matched[entry]!r}", "queues", queue)
+            if matched.setdefault(address, queue) != queue:
+                raise Mistake(f"{entry!r} is already matched by queue {matched[address]!r}", "queues", queue)
     return matched
+
+
+def _inherit(inherited: Inherited, matched: dict[str, str], endpoints: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Add what `llm-queue.json` matches and maitre.toml does not. Returns each queue's inherited values.
+
+    As there, a group goes before a URL's entry, and that before a provider's.
+    """
+    endpoints = {name: normalise(url) for name, url in inherited.urls.items()} | endpoints
+    bases: dict[str, dict[str, Any]] = {}
+
+    def owner(address: str) -> str | None:
+        endpoint = endpoints.get(address, address)
+        on_it = (name for name in endpoints if endpoints[name] == endpoint)
+        return next(filter(None, map(matched.get, (endpoint, address, *on_it))), None)
+
+    for key, values in sorted(
+        inherited.queues.items(), key=lambda item: ("match" not in item[1], "://" not in item[0])
+    ):
+        addresses = []
+        for entry in values.get("match", (key,)):
+            with contextlib.suppress(ValueError):  # that file takes any text, which then matches nothing
+                addresses.append(_address(entry))
+        queue = next(filter(None, map(owner, addresses)), key)
+        bases.setdefault(queue, {"slots": 1} | inherited.defaults | values)
+        for address in [address for address in addresses if owner(address) is None]:
+            matched |= dict.fromkeys((address, endpoints.get(address, address)), queue)
+    return bases
 
 
 def _provider(name: str, table: ProviderTable, queue: str, folder: Path) -> Provider:

@@ -41,6 +41,17 @@ class Server(Struct, frozen=True):
     max_waiting_bytes: Annotated[int, parse_size] = 2**30
     client_timeout: Annotated[float, period] = 60
     allowed_hosts: Annotated[tuple[str, ...], list_of(text)] = ()
+    idle_exit: Annotated[float, parse_duration] = 0
+
+
+_BLOCKING_TOOLS = ("subagent", "subagent_wait", "bg_wait", "ask_user", "contact_supervisor", "intercom")
+
+
+class Clients(Struct, frozen=True):
+    """What the daemon tells its lease clients."""
+
+    fail_open: Annotated[bool, boolean] = True
+    blocking_tools: Annotated[tuple[str, ...], list_of(text)] = _BLOCKING_TOOLS
 
 
 class ProviderTable(Struct, frozen=True):
@@ -120,6 +131,7 @@ class File(Struct, frozen=True):
     schema_version: Annotated[int, whole(1)] = SCHEMA_VERSION
     default_model: Annotated[str | None, parse_name] = None
     server: Annotated[Server, table(Server)] = Server()
+    clients: Annotated[Clients, table(Clients)] = Clients()
     providers: Annotated[dict[str, ProviderTable], named(provider_name, table(ProviderTable))] = {}
     aliases: Annotated[dict[str, str], named(parse_name, parse_name)] = {}
     defaults: Annotated[dict[str, Any], _defaults] = {}

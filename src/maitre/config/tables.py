@@ -105,6 +105,8 @@ def whole(least: int) -> Parser[int]:
     def parse(value: object) -> int:
         if type(value) is not int or value < least:
             raise ValueError(f"expected a whole number from {least} up, not {value!r}")
+        if value > 10**15:
+            raise ValueError("is too large")
         return value
 
     return parse

@@ -40,6 +40,22 @@ class Home:
         return self.state / "gateway.json"
 
     @property
+    def socket(self) -> Path:
+        return self.state / "maitre.sock"
+
+    @property
+    def log_file(self) -> Path:
+        return self.state / "maitre.log"
+
+    @property
+    def last_good_file(self) -> Path:
+        return self.state / "last-good-config.json"
+
+    @property
+    def caches_file(self) -> Path:
+        return self.state / "caches.json"
+
+    @property
     def lock_file(self) -> Path:
         """Locked for as long as a gateway runs on this state."""
         return self.state / "gateway.lock"

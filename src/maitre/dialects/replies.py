@@ -90,7 +90,7 @@ class Reading:
 
     def _read_timings(self, timings: dict[str, Any]) -> None:
         """llama.cpp's own account."""
-        if isinstance(milliseconds := timings.get("prompt_ms"), int | float):
+        if isinstance(milliseconds := timings.get("prompt_ms"), int | float) and 0 <= milliseconds < 1e9:
             self.prefill = milliseconds / 1000
         if "cache_n" in timings and "prompt_tokens_details" not in self._counts:
             cached = count(timings["cache_n"])
@@ -104,7 +104,7 @@ class Reading:
             self.complete = self.ended = True
             prompt, output = count(found.prompt_eval_count), count(found.eval_count)
             self._count({"prompt_tokens": prompt, "completion_tokens": output})
-        if isinstance(found.prompt_eval_duration, int):
+        if isinstance(found.prompt_eval_duration, int) and 0 <= found.prompt_eval_duration < 1e15:
             self.prefill = found.prompt_eval_duration / 1e9
 
     def _read_output(self, items: object) -> None:

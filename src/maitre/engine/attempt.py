@@ -55,7 +55,7 @@ class Attempt:
                     where = response.headers.get("location", "")[:200]
                     message = f"The provider redirects to {where!r}, and maitre follows no redirect; fix its base_url"
                     raise CallError("upstream_unreachable", message, final=True)
-                headers = [pair for pair in response.headers.items() if not pair[0].lower().startswith(_NOT_RELAYED)]
+                headers = [pair for pair in response.headers.items() if _is_relayed(*pair)]
                 reply = Reply(response.status, headers + stamps, b"")
                 kind = response.headers.get("content-type", "")
                 if response.status == 200 and kind.startswith((SSE, NDJSON)):
@@ -119,3 +119,7 @@ class Attempt:
             with contextlib.suppress(TimeoutError, CallError):
                 async with asyncio.timeout(_LINGER):
                     reply.body += await exchange.whole()
+
+
+def _is_relayed(name: str, value: str) -> bool:
+    return not name.lower().startswith(_NOT_RELAYED) and value.isprintable()

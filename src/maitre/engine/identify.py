@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from maitre.core.lease import RUN_PREFIX
 from maitre.core.recent import Recent
 from maitre.dialects.agents import session_in_body
 from maitre.dialects.conversation import read_conversation
@@ -10,7 +11,6 @@ from maitre.routing.router import Choice
 from maitre.scheduling.messages import Ticket
 from maitre.scheduling.recognition import Recogniser
 
-RUN_PREFIX = "run_"
 _REMEMBERED = 10_000
 
 
@@ -38,8 +38,7 @@ class Identifier:
         priority, role = labels.priority, labels.role
         if session and (rank := self.ranks.get((session, None)) or self.ranks.get((session, labels.caller))):
             priority, role = rank.priority, rank.role
-        else:
-            priority = max(priority, request.most_urgent)
+        priority = max(priority, request.most_urgent)
         cap = body.output_cap
         return Ticket(
             request.id,

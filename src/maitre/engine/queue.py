@@ -4,20 +4,25 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
+from maitre.backends.http import Http
 from maitre.backends.survey import Facts
 from maitre.config.resolve import QueueConfig
 from maitre.core.errors import CallError
 from maitre.core.units import show_duration
-from maitre.engine.rules import settings_for, slots_note
+from maitre.engine.rules import may_swap, settings_for, slots_note
+from maitre.engine.swap import Swapper
 from maitre.scheduling import messages as m
-from maitre.scheduling.scheduler import Scheduler
+from maitre.scheduling.scheduler import Scheduler, State
 from maitre.scheduling.view import view
+from maitre.scheduling.warmth import Cache, Memory
 from maitre.store.events import EventLog
 
 log = logging.getLogger("maitre")
 
+_VERDICTS = (m.Granted, m.Refused)
 _EVENT_NAMES = {
     m.Queued: "queued",
     m.Granted: "grant",
@@ -30,12 +35,14 @@ _EVENT_NAMES = {
 
 
 class Queue:
-    def __init__(self, config: QueueConfig, facts: Facts | None, events: EventLog) -> None:
+    def __init__(self, config: QueueConfig, cache: Cache, http: Http, events: EventLog) -> None:
         self.config = config
-        self.facts = facts
-        self.scheduler = Scheduler(settings_for(config.rules, facts))
+        self.facts: Facts | None = None
+        self.scheduler = Scheduler(settings_for(config.rules, None), State(memory=Memory(cache)))
+        self.swapper: Swapper | None = None
+        self.listeners: dict[str, Callable[[m.Effect], None]] = {}  # by ticket id; they must not call `send`
+        self._http = http
         self._events = events
-        self._verdicts: dict[str, asyncio.Future[m.Granted | m.Refused]] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._wake = math.inf
@@ -45,19 +52,26 @@ class Queue:
         return bool(self.scheduler.waiters or self.scheduler.slots.by_id)
 
     def configure(self, config: QueueConfig, facts: Facts | None) -> None:
+        if config.providers != self.config.providers and self.scheduler.brake.until > time.monotonic():
+            self.send(m.Pause(0, replaces=True))  # it was asked for under another address or key
+        if facts != self.facts:
+            self.swapper = None
         self.config, self.facts = config, facts
-        if (settings := settings_for(config.rules, facts)) != self.scheduler.settings:
+        if not may_swap(config, facts):
+            self.swapper = None
+        elif self.swapper is None:
+            self.swapper = Swapper(self._http, lambda: self.configure(self.config, self.facts))
+        swapping = self.swapper is not None and not self.swapper.stopped
+        if (settings := settings_for(config.rules, facts, swapping=swapping)) != self.scheduler.settings:
             self.send(m.Configure(settings))
 
     def send(self, *events: m.Event) -> None:
         now = time.monotonic()
         effects, wake = self.scheduler.step(events, now)
         for effect in effects:
-            if isinstance(effect, m.Granted | m.Refused):
-                verdict = self._verdicts.get(effect.ticket.id)
-                if verdict and not verdict.done():  # else it was cancelled, and its Leave passes the slot on
-                    verdict.set_result(effect)
-            elif isinstance(effect, m.Overdue):
+            if listener := self.listeners.get(effect.ticket.id):
+                listener(effect)
+            if isinstance(effect, m.Overdue):
                 who, waited = effect.ticket.session or effect.ticket.caller, show_duration(effect.waited)
                 log.warning("%s has waited %s in queue %r, and is still queued", who, waited, self.config.name)
             if self._events.path:
@@ -69,12 +83,18 @@ class Queue:
 
     async def wait(self, id: str, *events: m.Event) -> float:
         """Send the events, and wait for this id's grant. Whatever happens, the caller must send `Leave`."""
-        future = self._verdicts[id] = self._loop.create_future()
+        future = self._loop.create_future()
+
+        def hear(effect: m.Effect) -> None:
+            if isinstance(effect, _VERDICTS) and not future.done():  # if cancelled, its Leave passes the slot on
+                future.set_result(effect)
+
+        self.listeners[id] = hear
         try:
             self.send(*events)
             verdict: m.Granted | m.Refused = await future
         finally:
-            del self._verdicts[id]
+            del self.listeners[id]
         if isinstance(verdict, m.Refused):
             raise CallError(verdict.reason, self._explain(verdict), retry_after=verdict.retry_after)
         return verdict.waited
@@ -85,6 +105,7 @@ class Queue:
             "name": self.config.name,
             "providers": [provider.name for provider in self.config.providers],
             "enabled": self.config.rules.enabled,
+            "server": self.facts and self.facts.kind,
             "note": slots_note(self.config, self.facts),
             **view(self.scheduler, time.monotonic(), caller),
         }

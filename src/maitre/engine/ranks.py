@@ -1,5 +1,6 @@
 """Promoting and demoting a session: its waiting calls now, and its later ones."""
 
+from maitre.core.errors import CallError
 from maitre.core.labels import BACKGROUND, CHILD, INTERACTIVE, LOWEST
 from maitre.engine.engine import Engine
 from maitre.engine.identify import Rank
@@ -22,6 +23,8 @@ def demote(engine: Engine, session: str, caller: str | None, most_urgent: int) -
 
 
 def rerank(engine: Engine, session: str, rank: Rank) -> dict[str, object]:
+    if rank.caller is not None and engine.identifier.ranks.get((session, None)):
+        raise CallError("forbidden", "An admin has set this session's priority")
     waiting = len(_of(session, rank.caller, _waiting(engine)))
     engine.identifier.ranks[session, rank.caller] = rank
     engine.broadcast(Rerank(session, rank.priority, rank.role, rank.caller))

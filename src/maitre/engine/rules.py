@@ -50,10 +50,19 @@ def settings_for(rules: QueueTable, facts: Facts | None, *, swapping: bool = Fal
     )
 
 
+def may_swap(config: QueueConfig, facts: Facts | None) -> bool:
+    """Only with one slot is it known which of the server's slots a call will get."""
+    rules = config.rules
+    wanted = rules.enabled and rules.warm and rules.swap and rules.slots in ("auto", 1)
+    return bool(wanted and facts and facts.saves_caches and all(p.self_hosted for p in config.providers))
+
+
 def slots_note(config: QueueConfig, facts: Facts | None) -> str | None:
-    """Where an `auto` number of slots came from."""
+    """Where an `auto` number of slots came from, or why a setting has no effect."""
     if not config.providers:
-        return "no provider uses this queue"
+        return "no provider uses this queue, so it serves only socket leases"
+    if config.rules.swap is True and facts and not may_swap(config, facts):
+        return "swap needs a warm queue on one llama.cpp, started with -np 1 and --slot-save-path"
     if config.rules.slots != "auto" or not config.rules.enabled:
         return None
     if facts is None:

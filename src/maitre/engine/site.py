@@ -9,25 +9,29 @@ from maitre.backends.http import Http
 from maitre.backends.survey import Facts, Survey, refresh
 from maitre.config.resolve import Config, QueueConfig
 from maitre.core.endpoints import normalise
-from maitre.core.errors import CallError
+from maitre.core.errors import CallError, MaitreError
 from maitre.core.labels import Labels
 from maitre.core.provider import Dialect, Provider
 from maitre.dialects.routes import Route
 from maitre.engine.queue import Queue
 from maitre.engine.rules import shared_facts, slots_note
 from maitre.routing.router import Choice, Directory, choose
+from maitre.scheduling.warmth import Cache
 from maitre.store.events import EventLog
+
+_MOST_UNLISTED = 256
 
 log = logging.getLogger("maitre")
 
 
 class Site:
-    def __init__(self, config: Config, http: Http, events: EventLog) -> None:
+    def __init__(self, config: Config, caches: dict[str, Cache], http: Http, events: EventLog) -> None:
+        self.caches = caches  # by endpoints, which outlast a queue's name
         self._http = http
         self._events = events
         self.surveys: dict[str, Survey] = {}
         self.queues: dict[str, Queue] = {}
-        self._retired: list[Queue] = []
+        self._unlisted: list[Queue] = []  # named by a lease client, or removed by a reload while they had work
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -44,9 +48,20 @@ class Site:
         self._match_queues()
 
     def every_queue(self) -> list[Queue]:
-        """With those that a reload removed, for as long as they have work."""
-        self._retired = [queue for queue in self._retired if queue.busy]
-        return [*self.queues.values(), *self._retired]
+        self._unlisted = [queue for queue in self._unlisted if queue.busy or not queue.config.providers]
+        return [*self.queues.values(), *self._unlisted]
+
+    def queue_at(self, key: str) -> Queue:
+        """The queue that a lease client means. One that the config does not have is made with the defaults."""
+        config = self.config.queue_at(key)
+        if queue := self.queues.get(config.name) or _heir(config, self._unlisted):
+            return queue
+        if len(self._unlisted) >= _MOST_UNLISTED:
+            self._unlisted = [queue for queue in self._unlisted if queue.busy]
+        if len(self._unlisted) >= _MOST_UNLISTED:
+            raise MaitreError(f"At most {_MOST_UNLISTED} queues that the config does not name can be in use")
+        self._unlisted.append(self._new_queue(config))
+        return self._unlisted[-1]
 
     def directory(self) -> Directory:
         file = self.config.file
@@ -81,7 +96,7 @@ class Site:
         return choose(structs.replace(self.directory(), default_model=None), route.dialect, None, labels)
 
     def problems(self) -> list[str]:
-        problems = []
+        problems = self.config.doubts() + [s.failure for s in self.surveys.values() if s.failure]
         for provider in self.config.providers.values():
             try:
                 if provider.has_key:
@@ -100,14 +115,19 @@ class Site:
         unclaimed = [queue for queue in self.every_queue() if queue not in kept.values()]
         self.queues = {}
         for name, config in self.config.queues.items():
-            queue = kept.get(name) or next((q for q in unclaimed if q.config.endpoints & config.endpoints), None)
-            if queue is None:
-                queue = Queue(config, self._facts(config), self._events)
-            elif queue in unclaimed:
+            queue = kept.get(name) or _heir(config, unclaimed) or self._new_queue(config)
+            if queue in unclaimed:
                 unclaimed.remove(queue)
             queue.configure(config, self._facts(config))
             self.queues[name] = queue
-        self._retired = unclaimed
+        self._unlisted = [queue for queue in unclaimed if queue.busy]
+        for queue in self._unlisted:
+            if not queue.config.providers:
+                queue.configure(structs.replace(queue.config, rules=self.config.spare_rules), None)
+
+    def _new_queue(self, config: QueueConfig) -> Queue:
+        cache = self.caches.setdefault(" ".join(sorted(config.endpoints)), Cache()) if config.providers else Cache()
+        return Queue(config, cache, self._http, self._events)
 
     def _facts(self, config: QueueConfig) -> Facts | None:
         hosted: dict[str, Provider] = {normalise(p.base_url): p for p in config.providers if p.self_hosted}
@@ -120,3 +140,8 @@ class Site:
                 if note := slots_note(queue.config, facts):
                     slots = queue.scheduler.settings.slots or "unlimited"
                     log.info("Queue %r: slots = %s (%s)", queue.config.name, slots, note)
+
+
+def _heir(config: QueueConfig, queues: list[Queue]) -> Queue | None:
+    """The queue that already stands in front of the same capacity."""
+    return next((q for q in queues if q.config.name == config.name or q.config.endpoints & config.endpoints), None)

@@ -66,6 +66,7 @@ class Resume(Event, frozen=True):
 
 class Pause(Event, frozen=True):
     seconds: float
+    replaces: bool = False  # the provider's newest word, which may also shorten a pause
 
 
 class Rerank(Event, frozen=True):

@@ -125,7 +125,7 @@ class Brake(Struct, gc=False):
     next_grant: float = 0
 
     def pause(self, until: float) -> None:
-        self.until = self.next_grant = max(self.until, until)
+        self.until = self.next_grant = until
         self.gap = _FIRST_GAP
 
     def granted(self, now: float) -> None:

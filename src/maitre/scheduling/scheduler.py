@@ -100,8 +100,8 @@ class Scheduler:
                 waiter = self._take_out(self.waiters[id])
                 waiter.aside_until = None
                 self._put_in(waiter)
-            case m.Pause(seconds):
-                self.brake.pause(self._now + seconds)
+            case m.Pause(seconds, replaces):
+                self.brake.pause(max(self._now + seconds, 0 if replaces else self.brake.until))
             case m.Rerank():
                 self._rerank(event)
             case m.Renew(id, active) if id in self.slots.by_id:

@@ -131,7 +131,7 @@ class Slots:
         self.next_expiry = min(self.next_expiry, lease.expires)
         if active:
             idles = lease.holder and lease.holder.activity
-            lease.keep_until = now + self._warmth.socket_idle_yield(lease.ticket.session) if idles else math.inf
+            lease.keep_until = now + self._warmth.socket_idle_yield(lease.ticket) if idles else math.inf
 
     def end(self, lease: Lease, reason: Yield | Literal["done", "released", "ttl"], effects: list[Effect]) -> None:
         del self.leases[lease.key]

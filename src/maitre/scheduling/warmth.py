@@ -9,7 +9,7 @@ from maitre.scheduling.settings import Settings
 
 MAX_SESSIONS = 10_000
 _LONGEST_WAIT = 120
-_UNSEEN_WAIT = 30  # for a socket lease whose calls do not pass the gateway
+_UNSEEN_WAIT = 30
 _LARGE_READ = 256  # tokens; smaller reads show the server's overhead more than its speed
 _FIRST_SPEED = 500  # tokens a second, until one is measured
 _NO_LOSS = 0.05
@@ -110,10 +110,13 @@ class Warmth:
             return self._settings.idle_yield
         return min(_LONGEST_WAIT, self._switch_cost(context))
 
-    def socket_idle_yield(self, session: str | None) -> float:
-        if (context := self._context(session)) or self._settings.idle_yield is not None:
-            return self.idle_yield(context)
-        return _UNSEEN_WAIT
+    @property
+    def unseen_idle_yield(self) -> float:
+        """For a socket lease on which no call has passed the gateway."""
+        return _UNSEEN_WAIT if self._settings.idle_yield is None else self._settings.idle_yield
+
+    def socket_idle_yield(self, latest: Ticket) -> float:
+        return self.unseen_idle_yield if latest.lease else self.idle_yield(self._context(latest.session))
 
     def max_lease(self, session: str | None, *, interactive: bool, more_urgent: bool) -> float:
         """The longest that a session holds on against a waiter."""

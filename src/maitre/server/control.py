@@ -14,6 +14,7 @@ from maitre.dialects.routes import ROUTES
 from maitre.engine.engine import Engine
 from maitre.engine.ranks import demote, promote
 from maitre.scheduling.messages import Release
+from maitre.server.reloader import Reloader
 from maitre.server.trust import Identity, Trust
 
 Handler = Callable[..., Awaitable[object]]  # takes the request, the identity and the path's groups
@@ -24,10 +25,10 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 
 class Control:
-    def __init__(self, engine: Engine, trust: Trust) -> None:
+    def __init__(self, engine: Engine, trust: Trust, reloader: Reloader) -> None:
         self._engine = engine
         self._trust = trust
-        self.config_error: str | None = None
+        self._reloader = reloader
         self._routes: list[tuple[re.Pattern[str], Handler]] = []
         self.add("GET /maitre/status", self._status)
         self.add("POST /maitre/sessions/(.+)/(promote|demote|release)", self._change_session)
@@ -58,10 +59,14 @@ class Control:
         return [*self._engine.site.problems(), *self._trust.problems, *logging]
 
     async def _status(self, _: web.BaseRequest, identity: Identity) -> object:
-        status = {"version": __version__, "queues": self._engine.status(identity.scope)}
+        for survey in self._engine.site.surveys.values():
+            if survey.failure or not survey.facts:
+                survey.watch_facts()
+        dialects = sorted({name for provider in self._reloader.config.providers.values() for name in provider.dialects})
+        status = {"version": __version__, "dialects": dialects, "queues": self._engine.status(identity.scope)}
         if identity.scope is not None:  # the details name files and variables of the operator's
-            return status | {"config_error": self.config_error and "The config is invalid", "problems": []}
-        return status | {"config_error": self.config_error, "problems": self.problems()}
+            return status | {"config_error": self._reloader.error and "The config is invalid", "problems": []}
+        return status | {"config_error": self._reloader.error, "problems": self.problems()}
 
     async def _change_session(self, _: web.BaseRequest, identity: Identity, session: str, action: str) -> object:
         try:

@@ -1,40 +1,43 @@
 """The front door: every HTTP request is checked here, then proxied or handed to the control API."""
 
-import asyncio
-
 from aiohttp import web
 
+from maitre.backends.http import VIA
 from maitre.core.errors import CallError
 from maitre.core.labels import split_path
+from maitre.core.lease import RUN_PREFIX
 from maitre.dialects.requests import Body
 from maitre.dialects.routes import ROUTES, Route, dialect_of
 from maitre.engine.engine import Engine
 from maitre.engine.request import Request, new_id
 from maitre.server.control import Control
 from maitre.server.intake import Bodies, sort_headers
+from maitre.server.lifetime import Lifetime
 from maitre.server.models import models_response
 from maitre.server.outlet import Outlet, error_response
 from maitre.server.trust import Identity, Trust
 
 
 class Gateway:
-    def __init__(self, engine: Engine, trust: Trust, control: Control) -> None:
+    def __init__(self, engine: Engine, trust: Trust, control: Control, lifetime: Lifetime) -> None:
         self._engine = engine
         self._trust = trust
         self._control = control
         self._bodies = Bodies()
-        self._calls = 0
-        self.quiet = asyncio.Event()  # set while no call is in hand
-        self.quiet.set()
+        self._lifetime = lifetime
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
         try:
             self._trust.check_page(request.headers)
+            if VIA in request.headers.getall("via", ()):
+                raise CallError(
+                    "invalid_request", "A provider's base_url is this gateway itself; name the model server"
+                )
             in_path, path = split_path(path)
             if path in ("/", "/maitre/health") and request.method in ("GET", "HEAD"):
                 return self._control.health()
-            identity = self._trust.identify(request.headers)
+            identity = self._trust.identify(request.headers, in_path.pop("key", None))
             route = ROUTES.get(path)
             if route and route.method == request.method:
                 return await self._proxy(request, route, in_path, identity)
@@ -53,8 +56,9 @@ class Gateway:
         tried = request.headers.get("x-stainless-retry-count", "")
         call, data = new_id("call"), await self._bodies.read(request, limits)
         outlet = Outlet(request, route, call, limits.client_timeout)
-        self._calls += 1
-        self.quiet.clear()
+        if not in_path.get("parent", "").startswith(RUN_PREFIX):
+            self._lifetime.stay()
+        self._lifetime.begin_work()
         try:
             try:
                 body = Body(route, data)
@@ -71,6 +75,4 @@ class Gateway:
         finally:
             outlet.stop_keeping()
             self._bodies.release(data)
-            self._calls -= 1
-            if not self._calls:
-                self.quiet.set()
+            self._lifetime.end_work()

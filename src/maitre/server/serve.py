@@ -1,4 +1,4 @@
-"""The gateway as a process: start, reload, and stop without cutting a running call."""
+"""The gateway as a process: its parts, its sockets, and stopping without cutting a running call."""
 
 import asyncio
 import contextlib
@@ -9,19 +9,25 @@ import os
 import resource
 import signal
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 from filelock import FileLock, Timeout
 
 from maitre.config.resolve import Config
+from maitre.config.schema import Server
 from maitre.config.source import Source
-from maitre.config.tables import ConfigError
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
 from maitre.engine.engine import Engine
 from maitre.server.control import Control
 from maitre.server.gateway import Gateway
+from maitre.server.leases import LeaseSocket
+from maitre.server.lifetime import Lifetime
+from maitre.server.reloader import Reloader
 from maitre.server.trust import Trust
 
 _READ_BUFFER = 2**20
@@ -33,90 +39,93 @@ class AlreadyRunning(MaitreError):
     pass
 
 
-class Service:
-    def __init__(self, home: Home, source: Source) -> None:
-        self._home = home
-        self._source = source
-        self._stop = asyncio.Event()
+async def serve(home: Home, source: Source, *, on_demand: bool) -> None:
+    reloader = Reloader(home, source, forgiving=on_demand)
+    with _only_gateway(home):
+        trust = Trust(home, reloader.config.file)
+        async with Engine(home, reloader.config) as engine:
+            await _Service(home, reloader, trust, engine, on_demand=on_demand).run()
+
+
+class _Service:
+    def __init__(self, home: Home, reloader: Reloader, trust: Trust, engine: Engine, *, on_demand: bool) -> None:
+        self._home, self._reloader, self._trust, self._engine = home, reloader, trust, engine
+        self._on_demand = on_demand
+        self._lifetime = Lifetime(lambda: reloader.config.file.server.idle_exit, on_demand=on_demand)
+        self._control = Control(engine, trust, reloader)
 
     async def run(self) -> None:
-        seen, self._text = self._source.stamp(), self._source.read()
-        config = self._source.parse(self._text)
-        self._home.create()
-        with _only_gateway(self._home):
-            self._trust = Trust(self._home, config.file)
-            self._engine = Engine(config)
-            self._control = Control(self._engine, self._trust)
-            self._gateway = Gateway(self._engine, self._trust, self._control)
-            try:
-                await self._serve(config, seen)
-            finally:
-                await self._engine.close()
-
-    async def _serve(self, config: Config, seen: object) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        lifetime, home = self._lifetime, self._home
+        hangs_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # as under nohup
+        for number in (signal.SIGTERM, signal.SIGINT, *hangs_up):
+            asyncio.get_running_loop().add_signal_handler(number, lifetime.stop)
+        _raise_file_limit()
         async with contextlib.AsyncExitStack() as stack:
-            url = await self._listen(stack, config)
-            write_private(self._home.address_file, msgspec.json.encode({"url": url, "pid": os.getpid()}))
-            stack.callback(self._home.address_file.unlink, missing_ok=True)
-            self._greet(url, config)
+            self._url = await self._listen(stack)
+            leases = LeaseSocket(self._engine, self._trust, lifetime, self._about)
+            await stack.enter_async_context(leases.listening(home))
+            write_private(home.address_file, msgspec.json.encode({"url": self._url, "pid": os.getpid()}))
+            stack.callback(home.address_file.unlink, missing_ok=True)
+            self._greet()
             _tune_collector()
             async with asyncio.TaskGroup() as group:
-                reloading = group.create_task(self._reload(seen))
-                await self._stop.wait()
+                reloading = group.create_task(self._reloader.follow(self._apply))
+                await lifetime.stopping.wait()
                 reloading.cancel()
             self._engine.drain()
-            if not self._gateway.quiet.is_set():
-                log.info("Stopping once the running calls have finished. Signal again to cut them")
-            await self._gateway.quiet.wait()
+            if not lifetime.drained.is_set():
+                log.info("Stopping once the running calls have finished. Ask again to cut them")
+            await lifetime.drained.wait()
+        log.info("Stopped")
 
-    async def _listen(self, stack: contextlib.AsyncExitStack, config: Config) -> str:
-        _raise_file_limit()
-        host, port = self._address = config.file.server.listen
-        server = web.Server(self._gateway.handle, handler_cancellation=True, access_log=None, read_bufsize=_READ_BUFFER)
+    async def _listen(self, stack: contextlib.AsyncExitStack) -> str:
+        gateway = Gateway(self._engine, self._trust, self._control, self._lifetime)
+        server = web.Server(gateway.handle, handler_cancellation=True, access_log=None, read_bufsize=_READ_BUFFER)
+        server_logger.addFilter(_is_our_fault)
         runner = web.ServerRunner(server, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
+        host, port = address = self._reloader.config.file.server.listen
         try:
             await web.TCPSite(runner, host, port, backlog=4096).start()
         except OSError as error:
-            reason = "another program has that port" if error.errno == errno.EADDRINUSE else error.strerror
-            raise MaitreError(f"Cannot listen on {host}:{port}: {reason}. Choose with --listen HOST:PORT") from None
+            if not (self._on_demand and error.errno == errno.EADDRINUSE and address == Server().listen):
+                reason = "another program has that port" if error.errno == errno.EADDRINUSE else error.strerror
+                raise MaitreError(f"Cannot listen on {host}:{port}: {reason}. Choose with --listen HOST:PORT") from None
+            await web.TCPSite(runner, host, 0, backlog=4096).start()  # its clients learn the port from it
+        self._listening = f"{host}:{runner.addresses[0][1]}"
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
 
-    def _greet(self, url: str, config: Config) -> None:
-        log.info("maitre is listening on %s. Point clients at %s/v1", url, url)
-        for provider in config.providers.values():
+    def _apply(self, config: Config) -> None:
+        self._trust.configure(config.file)
+        self._engine.configure(config)
+        for doubt in config.doubts():
+            log.warning("%s", doubt)
+
+    def _about(self) -> dict[str, Any]:
+        """What a socket client needs to know beside the queues."""
+        clients = self._reloader.config.file.clients
+        return {
+            "url": self._url,
+            "listen": self._listening,
+            "pid": os.getpid(),
+            "stopping": self._lifetime.stopping.is_set(),
+            "keysRequired": self._trust.required,
+            "configError": self._reloader.error,
+            "failOpen": clients.fail_open,
+            "blockingTools": clients.blocking_tools,
+        }
+
+    def _greet(self) -> None:
+        providers = self._reloader.config.providers.values()
+        log.info("maitre is listening on %s. Point clients at %s/v1", self._url, self._url)
+        for provider in providers:
             log.info("Provider %r: %s, in queue %r", provider.name, provider.base_url, provider.queue)
-        if not config.providers:
-            log.warning("No provider yet: use --upstream URL, or add one to %s", self._source.path)
+        if not providers:
+            log.warning("No provider yet: use --upstream URL, or run `maitre init`")
         for problem in self._control.problems():
             log.warning("%s", problem)
-
-    def _on_signal(self) -> None:
-        if self._stop.is_set():
-            self._gateway.quiet.set()
-        self._stop.set()
-
-    async def _reload(self, seen: object) -> None:
-        async for _ in self._source.changes(seen):
-            try:
-                text = self._source.read()
-                if self._text.strip() and not text.strip():
-                    raise ConfigError(f"{self._source.path}: is empty or missing")
-                config = self._source.parse(text)
-            except ConfigError as error:
-                self._control.config_error = str(error)
-                log.error("%s. Keeping the last good config", error)
-                continue
-            self._text, self._control.config_error = text, None
-            self._trust.configure(config.file)
-            self._engine.configure(config)
-            log.info("Reloaded %s", self._source.path)
-            if config.file.server.listen != self._address:
-                log.warning("A new [server] listen takes effect at the next start")
 
 
 @contextlib.contextmanager
@@ -130,6 +139,11 @@ def _only_gateway(home: Home) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for a client's malformed HTTP, which has had its 400."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def _tune_collector() -> None:

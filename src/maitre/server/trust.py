@@ -1,9 +1,10 @@
 """Who may use the gateway: the checks against web pages, and keys."""
 
+import contextlib
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
@@ -39,7 +40,9 @@ class Trust:
         self._home = home
         self._token = digest(admin_token(home))
         self._exposed = not is_loopback(file.server.listen[0])
+        self.required = False
         self._looked = 0.0
+        self._lent: dict[str, Identity] = {}
         self.configure(file)
         if self._exposed and len(self._keys) == 1:
             raise MaitreError(
@@ -65,15 +68,26 @@ class Trust:
         if (origin := headers.get("origin")) is not None and origin.partition("://")[2].lower() != host.lower():
             raise CallError("forbidden", "maitre does not serve web pages of other origins")
 
-    def identify(self, headers: Mapping[str, str]) -> Identity:
+    @contextlib.contextmanager
+    def lend(self, secret: str, identity: Identity) -> Iterator[None]:
+        """Accept a key for a while, from a client that has proved access to the state folder."""
+        self._lent[digest(secret)] = identity
+        try:
+            yield
+        finally:
+            self._lent.pop(digest(secret), None)
+
+    def identify(self, headers: Mapping[str, str], in_path: str | None = None) -> Identity:
         if (now := time.monotonic()) > self._looked + _LOOK_EVERY:
             self._looked = now
             if stamp(self._home.keys_file) != self._stamp:
                 self._load_keys()
+        if in_path and (identity := self._lent.get(digest(in_path))):  # URLs get logged: only a lent key goes there
+            return identity
         for name in KEY_HEADERS:
             if (value := headers.get(name)) and (identity := self._find(value)):
                 return identity
-        if self._required:
+        if self.required:
             raise CallError(
                 "unauthorized",
                 "This gateway needs a valid maitre key, sent as the API key or as x-maitre-key. "
@@ -86,16 +100,16 @@ class Trust:
         return PREFIX in value or self._find(value) is not None
 
     def _find(self, value: str) -> Identity | None:
-        if not self._required and PREFIX not in value:
+        if not self.required and PREFIX not in value:
             return None
         secret = value[7:] if value[:7].lower() == "bearer " else value
         return self._keys.get(digest(secret.strip()))
 
     def _load_keys(self) -> None:
-        """Keys stay required when the last is revoked, unset or unreadable: a fault must not open the door."""
+        """Once required, keys stay so until a restart: a fault or a half-written file must not open the door."""
         self.problems: list[str] = []
         self._stamp = stamp(self._home.keys_file)
-        self._required = self._exposed or bool(self._file.keys) or self._stamp is not None
+        self.required |= self._exposed or bool(self._file.keys) or self._stamp is not None
         self._keys = {self._token: Identity(admin=True)}
         for table in self._file.keys:
             if secret := os.environ.get(table.key_env, "").strip():

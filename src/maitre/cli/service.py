@@ -1,0 +1,112 @@
+"""`maitre service`: run the gateway under the user's systemd or launchd."""
+
+import os
+import plistlib
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from maitre.cli.daemon import stop_gateway
+from maitre.cli.output import warn
+from maitre.core.errors import MaitreError
+from maitre.core.home import Home
+
+app = typer.Typer(no_args_is_help=True, help="Start maitre at login, under systemd or launchd.")
+_COMMAND = (sys.executable, "-m", "maitre", "serve")
+
+
+@dataclass(frozen=True)
+class Unit:
+    path: Path
+    text: str
+    start: list[list[str]]
+    stop: list[str]
+
+
+def systemd(environment: dict[str, str]) -> Unit:
+    def quoted(word: str) -> str:
+        return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
+
+    lines = ["[Unit]", "Description=maitre: one queue for every LLM call", "", "[Service]"]
+    lines.append("ExecStart=" + " ".join(map(quoted, _COMMAND)))
+    lines += [f"Environment={quoted(f'{name}={value}')}" for name, value in environment.items()]
+    lines += [
+        "Restart=on-failure",
+        "RestartSec=2",
+        "TimeoutStopSec=600",
+        "",
+        "[Install]",
+        "WantedBy=default.target",
+        "",
+    ]
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd" / "user"
+    control = ["systemctl", "--user"]
+    start = [[*control, "daemon-reload"], [*control, "enable", "--now", "maitre.service"]]
+    return Unit(folder / "maitre.service", "\n".join(lines), start, [*control, "disable", "--now", "maitre.service"])
+
+
+def launchd(environment: dict[str, str]) -> Unit:
+    job: dict[str, object] = {"Label": "maitre", "ProgramArguments": _COMMAND, "EnvironmentVariables": environment}
+    job |= {"RunAtLoad": True, "KeepAlive": {"SuccessfulExit": False}, "ExitTimeOut": 600}
+    path, domain = Path.home() / "Library" / "LaunchAgents" / "maitre.plist", f"gui/{os.getuid()}"
+    start = [["launchctl", "bootstrap", domain, str(path)]]
+    return Unit(path, plistlib.dumps(job).decode(), start, ["launchctl", "bootout", f"{domain}/maitre"])
+
+
+def _unit() -> Unit:
+    folders = ("MAITRE_HOME", "PI_CODING_AGENT_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
+    environment = {
+        name: str(Path(os.environ[name]).expanduser().absolute()) for name in folders if os.environ.get(name)
+    }
+    return (launchd if sys.platform == "darwin" else systemd)(environment)
+
+
+@app.command()
+def install(show: Annotated[bool, typer.Option("--print", help="Only print the unit.")] = False) -> None:
+    """Write a unit for this user, and start it."""
+    from maitre.config.source import Source
+
+    unit, home = _unit(), Home.find()
+    if show:
+        print(unit.text, end="")
+        return
+    source = Source(home.config_file)
+    config = source.parse(source.read())
+    if unit.path.exists():
+        _supervise(unit.stop)  # it may not be loaded
+    unit.path.parent.mkdir(parents=True, exist_ok=True)
+    unit.path.write_text(unit.text)
+    for command in unit.start:
+        if command is unit.start[-1]:
+            stop_gateway(home)  # one that is running would keep the service from starting
+        if failure := _supervise(command):
+            raise MaitreError(f"Wrote {unit.path}, but could not start it: {failure}")
+    print(f"Installed {unit.path}, and started it.")
+    if variables := sorted(filter(None, (provider.api_key_env for provider in config.providers.values()))):
+        warn(f"A service does not see your shell's {', '.join(variables)}. Use api_key_file for those providers")
+
+
+@app.command()
+def uninstall() -> None:
+    """Stop the service and remove its unit."""
+    unit = _unit()
+    if not unit.path.exists():
+        print("No service is installed.")
+        return
+    if failure := _supervise(unit.stop):
+        warn(failure)
+    unit.path.unlink()
+    print(f"Removed {unit.path}.")
+
+
+def _supervise(command: list[str]) -> str | None:
+    """Run the supervisor's command. Returns what went wrong, if anything did."""
+    if shutil.which(command[0]) is None:
+        return f"there is no {command[0]} on this machine"
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return f"`{' '.join(command)}` says: {' '.join(done.stderr.split())}" if done.returncode else None

@@ -1,0 +1,91 @@
+"""Reaching the daemon over its socket, and starting it when there is none."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+from filelock import FileLock
+
+from maitre.core.errors import MaitreError
+from maitre.core.home import Home
+from maitre.core.lease import short_path
+
+_START_WITHIN = 30
+_ANSWER_WITHIN = 10
+
+
+class Connection:
+    def __init__(self, home: Home) -> None:
+        """Raises `OSError` if no daemon listens."""
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(_ANSWER_WITHIN)
+        self.about: dict[str, Any] = {}
+        try:
+            with short_path(home.socket) as path:
+                self.socket.connect(path)
+        except OSError:
+            self.socket.close()
+            raise
+
+    def ask(self, **message: object) -> dict[str, Any]:
+        self.socket.sendall(json.dumps(message).encode() + b"\n")
+        with self.socket.makefile("rb") as lines:
+            if not (line := lines.readline()).endswith(b"\n"):
+                raise ConnectionResetError("The daemon closed the connection")
+        reply: dict[str, Any] = json.loads(line)
+        if reply["op"] == "error":
+            raise MaitreError(reply["reason"])
+        return reply
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def attach(home: Home, *, listen: str | None = None, **hello: object) -> Connection:
+    """A connection that keeps the daemon alive. Of many clients at once, one starts it and the rest wait."""
+    if connection := _greet(home, hello):
+        return connection
+    home.create()
+    deadline, daemon = time.monotonic() + _START_WITHIN, None
+    with FileLock(home.state / "start.lock"):
+        while not (connection := _greet(home, hello)):
+            if daemon and daemon.poll():
+                raise MaitreError(f"The daemon did not start: {_last_words(home)}")
+            if time.monotonic() > deadline:
+                raise MaitreError(f"The daemon did not answer in {_START_WITHIN} s; see `maitre logs`")
+            if daemon is None or daemon.poll() == 0:  # 0: the one before it was still stopping
+                daemon = _start(home, listen)
+            time.sleep(0.02)
+    return connection
+
+
+def _greet(home: Home, hello: dict[str, object]) -> Connection | None:
+    with contextlib.suppress(ConnectionError, FileNotFoundError), contextlib.ExitStack() as stack:
+        connection = stack.enter_context(contextlib.closing(Connection(home)))
+        try:
+            connection.about = connection.ask(op="hello", **hello)
+        except TimeoutError:
+            raise MaitreError(f"The daemon at {home.socket} is there, but does not answer") from None
+        if not connection.about["stopping"]:
+            stack.pop_all()
+            return connection
+    return None
+
+
+def _start(home: Home, listen: str | None) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "maitre", "serve", "--on-demand", *(["--listen", listen] if listen else [])]
+    environment = os.environ | ({"MAITRE_HOME": str(home.state)} if os.environ.get("MAITRE_HOME") else {})
+    with home.log_file.open("ab") as log:
+        return subprocess.Popen(
+            command, cwd="/", env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+
+
+def _last_words(home: Home) -> str:
+    lines = home.log_file.read_text(errors="replace").strip().splitlines()
+    return lines[-1].removeprefix("maitre: ") if lines else "it left no message"

@@ -1,0 +1,59 @@
+"""Keeping the daemon alive for a process that is about to become another program."""
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Callable
+
+import psutil
+
+from maitre.client.daemon import Connection
+from maitre.core.errors import MaitreError
+
+_LOOK_EVERY = 0.1
+
+
+def leave_keeper(connection: Connection, reattach: Callable[[], Connection]) -> None:
+    """Hand the connection to a detached process, which holds it until this one ends.
+
+    So the command can replace this process, and has its signals, terminal and exit code to itself.
+    """
+    watched = psutil.Process()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        if not os.fork():  # a grandchild, so that the command has no child that it did not start
+            _let_go_of_files(connection.socket.fileno())
+            _keep(watched, connection, reattach)
+    finally:
+        os._exit(0)
+
+
+def _let_go_of_files(kept: int) -> None:
+    """Or whoever reads the command's output would wait for the keeper too."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for stream in range(3):
+        os.dup2(nowhere, stream)
+    os.closerange(3, kept)
+    os.closerange(kept + 1, 1024)
+
+
+def _keep(watched: psutil.Process, connection: Connection | None, reattach: Callable[[], Connection]) -> None:
+    while _lives(watched):
+        if connection is None:
+            try:
+                connection = reattach()
+            except (MaitreError, OSError):  # it is in the daemon's log
+                time.sleep(1)
+        elif select.select([connection.socket], [], [], _LOOK_EVERY)[0]:  # it sends nothing unasked: it is gone
+            connection.close()
+            connection = None
+
+
+def _lives(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

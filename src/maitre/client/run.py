@@ -1,0 +1,66 @@
+"""A run: one command's connection to a gateway, and the labels that its calls carry."""
+
+import functools
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from maitre.client.daemon import Connection, attach
+from maitre.client.environment import inherited_labels
+from maitre.client.locate import Address, is_local, locate
+from maitre.core.home import Home
+from maitre.core.labels import parse_labels, path_prefix
+from maitre.core.lease import RUN_PREFIX
+
+_DEEPEST = 12  # runs inside runs that a `parent` label has room for
+_SDK_VARIABLES = {
+    "openai": (("OPENAI_BASE_URL", "OPENAI_API_BASE"), "/v1", "OPENAI_API_KEY"),
+    "anthropic": (("ANTHROPIC_BASE_URL",), "", "ANTHROPIC_API_KEY"),
+    "ollama": (("OLLAMA_HOST",), "", "OLLAMA_API_KEY"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    address: Address
+    labels: dict[str, str]
+    connection: Connection | None = None  # None: the gateway is someone else's
+    reattach: Callable[[], Connection] | None = None
+    lent_key: str | None = None
+
+    def environment(self, dialects: list[str]) -> dict[str, str]:
+        """This process's environment, with the SDKs of these dialects pointed at the gateway."""
+        environment = os.environ | {f"MAITRE_{name.upper()}": value for name, value in self.labels.items()}
+        environment["MAITRE_URL"] = self.address.url
+        base = self.address.url + path_prefix(self.labels | ({"key": self.lent_key} if self.lent_key else {}))
+        for dialect in dialects:
+            urls, ending, key = _SDK_VARIABLES[dialect]
+            environment |= dict.fromkeys(urls, base + ending)
+            if environment.get("MAITRE_KEY"):
+                environment[key] = environment["MAITRE_KEY"]
+            elif dialect != "ollama" and not (dialect == "anthropic" and "ANTHROPIC_AUTH_TOKEN" in environment):
+                environment[key] = environment.get(key) or "maitre"  # the SDKs insist on one
+        return environment
+
+
+def begin_run(home: Home, given: Mapping[str, str | None], default_caller: str) -> Run:
+    """Starts the daemon if need be, unless `MAITRE_URL` names another gateway."""
+    labels = {"caller": default_caller} | inherited_labels(os.environ)
+    outer = labels.get("parent", "")
+    labels["parent"] = RUN_PREFIX + secrets.token_hex(4)
+    if outer.startswith(RUN_PREFIX):
+        labels["parent"] = ".".join([*outer.split(".")[-_DEEPEST:], labels["parent"]])
+        labels["role"] = os.environ.get("PI_QUEUE_ROLE") or "child"
+        if "priority" in labels and parse_labels(labels).priority < parse_labels({"role": labels["role"]}).priority:
+            labels["priority"] = "child"
+    labels |= {name: value for name, value in given.items() if value}
+    parse_labels(labels)
+    if not is_local(home):
+        return Run(locate(home), labels)
+    key = "mtr_" + secrets.token_urlsafe(24)
+    connection = attach(home, key=key, caller=labels["caller"])
+    url = connection.about["url"]
+    reattach = functools.partial(attach, home, listen=connection.about["listen"], key=key, caller=labels["caller"])
+    lent = key if connection.about["keysRequired"] and not os.environ.get("MAITRE_KEY") else None
+    return Run(Address(url, locate(home).key), labels, connection, reattach, lent)

@@ -1,0 +1,56 @@
+"""A request as it goes to one provider: its headers, and the few edits that maitre makes to its body."""
+
+from urllib.parse import quote
+
+from maitre.backends.credentials import key_headers
+from maitre.backends.http import Exchange, Http
+from maitre.backends.survey import Facts
+from maitre.engine.attempt import Attempt
+from maitre.engine.request import Reply, Request, Sink
+from maitre.routing.router import Choice
+
+_HEADER_SAFE = "".join(map(chr, range(32, 127))).replace("%", "")
+
+
+class Dispatch:
+    __slots__ = ("_headers", "_http", "changes", "choice", "request")
+
+    def __init__(self, http: Http, request: Request, choice: Choice) -> None:
+        """Fails here, before any waiting, if the provider's key is missing."""
+        self._http = http
+        self.request = request
+        self.choice = choice
+        own = request.credentials if choice.selected else []
+        self._headers = request.headers + key_headers(choice.provider, request.body.route.dialect, own)
+        self.changes: dict[str, object] = {}
+        if choice.model and choice.model != request.body.fields.model:
+            self.changes["model"] = choice.model
+
+    async def send(self, attempt: Attempt, sink: Sink, facts: Facts | None, waited: float) -> Reply:
+        choice, body = self.choice, self.request.body
+        # llama.cpp counts tokens unasked, in `timings`, which asking would move into the chunk that is hidden.
+        is_llama = bool(facts and facts.kind and facts.kind.startswith("llama.cpp"))
+        asks_usage = body.lacks_usage and choice.provider.stream_usage and not is_llama
+        stamps = [
+            ("x-maitre-waited-ms", str(round(waited * 1000))),
+            ("x-maitre-provider", _header_text(choice.provider.name)),
+            ("x-maitre-model", _header_text(choice.model or "")),
+            ("x-maitre-route", choice.reason),
+        ]
+        # It also closes the connection after a stream, without saying so, just as the next call would reuse it.
+        closes = body.streams and choice.provider.self_hosted and (is_llama or facts is None)
+        return await attempt.run(self._exchange(asks_usage, closes), sink, stamps, hide_usage=asks_usage)
+
+    def _exchange(self, asks_usage: bool, closes: bool) -> Exchange:
+        body, changes = self.request.body, self.changes
+        if asks_usage:
+            changes = changes | {"stream_options": {**(body.fields.stream_options or {}), "include_usage": True}}
+        headers = [*self._headers, ("Connection", "close")] if closes else self._headers
+        method, path = body.route.method, body.route.path
+        return self._http.exchange(
+            self.choice.provider, method, path, self.request.query, headers, body.edited(changes)
+        )
+
+
+def _header_text(text: str) -> str:
+    return text if text.isascii() and text.isprintable() else quote(text, _HEADER_SAFE)

@@ -1,0 +1,81 @@
+"""One call's way through its queue: wait, dispatch and settle, once for each attempt."""
+
+import asyncio
+
+from maitre.backends.http import NotSent
+from maitre.backends.survey import Survey
+from maitre.core.errors import CallError
+from maitre.engine.attempt import Attempt
+from maitre.engine.dispatch import Dispatch
+from maitre.engine.queue import Queue
+from maitre.engine.request import Reply, Sink
+from maitre.engine.retries import NOTHING, Allowance, Next
+from maitre.scheduling import messages as m
+
+
+class Passage:
+    __slots__ = ("_allowance", "_dispatch", "_queue", "_result", "_survey", "_ticket")
+
+    def __init__(self, dispatch: Dispatch, ticket: m.Ticket, queue: Queue, survey: Survey) -> None:
+        self._dispatch = dispatch
+        self._ticket = ticket
+        self._queue = queue
+        self._survey = survey
+        self._allowance = Allowance(dispatch.choice.provider, dispatch.request.tried)
+        self._result: m.Result | None = None  # of the attempt that has the slot, once it was sent
+
+    async def run(self, sink: Sink) -> Reply:
+        """However it ends, one `Leave` tells the queue, so nothing stays held."""
+        queue, id = self._queue, self._ticket.id
+        pause: list[m.Event] = []
+        entry: m.Event = m.Arrive(self._ticket)
+        try:
+            while True:
+                self._survey.watch_facts()
+                events, pause, self._result = [*pause, entry], [], None
+                reply, step = await self._attempt(sink, await queue.wait(id, *events))
+                pause = [step.pause] if step.pause else []
+                if not step.retry:
+                    return reply
+                entry = m.Requeue(id, self._result, alone=step.alone)
+        finally:
+            queue.send(*pause, m.Leave(id, self._result))
+
+    async def _attempt(self, sink: Sink, waited: float) -> tuple[Reply, Next]:
+        queue, ticket = self._queue, self._ticket
+        if swapper := queue.swapper if queue.scheduler.settings.swapping else None:
+            await swapper.before(self._dispatch.choice.provider, ticket)
+        attempt, left = Attempt(), False
+        try:
+            reply = await self._dispatch.send(attempt, sink, self._survey.facts, waited)
+        except CallError as error:
+            queue.note("failed", ticket, status=error.status, reason=error.code)
+            error.final |= self._allowance.spent
+            if isinstance(error, NotSent):
+                self._survey.doubt()
+            raise
+        except (asyncio.CancelledError, ConnectionError):
+            left = True
+            raise
+        finally:
+            result = self._result = attempt.result(left=left)
+            if swapper and result and result.answered:
+                swapper.after(ticket, result.usage, queue.scheduler.estimates.input(ticket))
+        return reply, self._judge(attempt, reply)
+
+    def _judge(self, attempt: Attempt, reply: Reply) -> Next:
+        queue, step = self._queue, NOTHING
+        if queue.config.rules.enabled:
+            step = self._allowance.judge(attempt, pooled=bool(queue.scheduler.settings.context_pool))
+        if step.pause:
+            queue.note("pause", self._ticket, status=attempt.status, seconds=round(step.pause.seconds, 3))
+        if step.loading:
+            self._survey.doubt()
+        if attempt.failed:
+            error = attempt.reading.error or {}
+            reason = str(error.get("code") or error.get("type") or attempt.status)[:64]
+            queue.note("retry" if step.retry else "failed", self._ticket, status=attempt.status, reason=reason)
+        if step.final:
+            reply.headers = [pair for pair in reply.headers if pair[0].lower() != "x-should-retry"]
+            reply.headers.append(("x-should-retry", "false"))
+        return step
