@@ -78,6 +78,7 @@ def _agent(client: httpx2.Client, url: str, work: Workload, system: str, failed:
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _text(work.prompt_tokens - work.shared_tokens)})
     headers = {"x-maitre-session": f"agent-{random.getrandbits(32):x}"} if work.labelled else {}
+    headers["Connection"] = "close"  # llama.cpp closes it after a stream anyway, without saying so
     outcome, known = Outcome(), 0
     for turn in range(work.turns):
         if failed.wait(work.tool_seconds if turn else 0):
