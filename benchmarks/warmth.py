@@ -10,8 +10,11 @@ import dataclasses
 import re
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import httpx2
 
 from devtools.processes import scratch_folder
 from devtools.servers import MODEL_NAME, Server, gateway, llama_server, ollama
@@ -68,6 +71,8 @@ def measure(setting: Setting, tools: list[str], layers: int | None, runs: int) -
     with started(setting, layers) as server, gateway(None, "--upstream", server.url) as maitre:
 
         def run(via: Server, work: Workload, *, together: bool = True) -> tuple[Outcome, int]:
+            while httpx2.get(f"{maitre.url}/maitre/status", trust_env=False).json()["queues"][0]["holders"]:
+                time.sleep(0.1)  # for the last run's leases to end
             return counted(server, lambda: run_agents(via.url + CHAT, work, together=together))
 
         run(server, Workload(MODEL_NAME, agents=1, turns=1))  # loads the model

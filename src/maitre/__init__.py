@@ -1,5 +1,7 @@
 """One queue for every LLM call. Only the names in `__all__` are public."""
 
+from maitre.core.extensions import Call, Cost, Decision, register_admission_hook, register_cost_source
+
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = ["Call", "Cost", "Decision", "__version__", "register_admission_hook", "register_cost_source"]

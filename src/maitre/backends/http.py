@@ -126,6 +126,15 @@ class Http:
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 return exchange.response.status, None
 
+    async def notify(self, url: str, body: object) -> str | None:
+        """Post to a webhook. Returns what went wrong, without the URL, which is often a secret."""
+        timeout = aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT)
+        try:
+            async with self._session.post(url, json=body, allow_redirects=False, timeout=timeout) as response:
+                return None if response.status < 300 else f"it answered {response.status}"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return type(error).__name__
+
     async def close(self) -> None:
         await self._session.close()
 

@@ -6,13 +6,15 @@ from typing import Annotated
 import typer
 
 from maitre import __version__
-from maitre.cli import ask, bench, daemon, init, keys, run, serve, service, status
+from maitre.cli import ask, bench, budget, daemon, init, keys, run, serve, service, spend, status
 from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for group in (serve, run, init, ask, status, daemon, bench):
     app.add_typer(group.app)
+app.add_typer(spend.app, name="spend")
+app.add_typer(budget.app, name="budget")
 app.add_typer(keys.app, name="keys")
 app.add_typer(service.app, name="service")
 

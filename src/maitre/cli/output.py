@@ -1,7 +1,9 @@
 """What the commands share: tables, JSON, options, and text that is safe for a terminal."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -9,6 +11,7 @@ import typer
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home
 from maitre.core.labels import PRIORITIES
+from maitre.core.money import DOLLAR, show_usd
 
 if TYPE_CHECKING:
     from maitre.client.api import Api
@@ -35,6 +38,21 @@ def begin(default_caller: str, **labels: str | None) -> "Run":
     if run.connection and (error := run.connection.about["configError"]):
         warn(f"The config on disk is not in use: {error}")
     return run
+
+
+@contextlib.contextmanager
+def started() -> Iterator["Api"]:
+    """For a command that needs the gateway's state, whether or not the gateway was running."""
+    from maitre.client.api import Api
+
+    run = begin("cli")
+    with run.connection.socket if run.connection else contextlib.nullcontext():
+        yield Api(run.address)
+
+
+def dollars(text: str | None) -> str:
+    """An amount from the API, for people."""
+    return "unpriced" if text is None else show_usd(int(Decimal(text) * DOLLAR))
 
 
 def warn(message: str) -> None:

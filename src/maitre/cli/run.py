@@ -1,15 +1,18 @@
 """`maitre run`."""
 
 import os
+import secrets
 import shutil
 import signal
 import sys
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
-from maitre.cli.output import Caller, Priority, begin, printable, warn
+from maitre.cli.output import Caller, Priority, begin, checked, printable, warn
+from maitre.core.money import parse_usd
 
 app = typer.Typer()
 
@@ -19,6 +22,7 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
     caller: Caller = None,
     priority: Priority = None,
+    budget: Annotated[str | None, typer.Option(metavar="USD", help="Cap all that its caller spends.")] = None,
 ) -> None:
     """Run a command with its OpenAI, Anthropic and Ollama clients pointed at maitre."""
     from maitre.client.api import Api
@@ -28,8 +32,18 @@ def run(
         found = "/" in command[0] and Path(command[0]).exists()
         warn(f"{command[0]}: {'cannot be run' if found else 'command not found'}")
         raise typer.Exit(126 if found else 127)
-    this = begin(f"run:{printable(Path(program).name)[:100]}", caller=caller, priority=priority)
-    dialects = Api(this.address).call("GET", "/maitre/status")["dialects"]
+    default_caller = f"run:{printable(Path(program).name)[:100]}"
+    if budget is not None:
+        checked("--budget", parse_usd, budget)
+        default_caller += f"-{secrets.token_hex(3)}"  # so that earlier runs do not count against it
+    this = begin(default_caller, caller=caller, priority=priority)
+    api = Api(this.address)
+    dialects = api.call("GET", "/maitre/status")["dialects"]
+    if budget is not None:
+        # A nested run that keeps its caller adds a cap. It must not replace the outer run's.
+        caller = this.labels["caller"]
+        name = f"{caller[:200]}-{secrets.token_hex(3)}" if caller == os.environ.get("MAITRE_CALLER") else caller
+        api.call("PUT", f"/maitre/budgets/{quote(name, safe='')}", {"caller": caller, "usd": budget, "per": "total"})
     if not dialects:
         warn("No provider is configured, so the command's calls do not pass maitre. See `maitre init`")
     if this.connection and this.reattach:

@@ -17,7 +17,7 @@ from maitre.dialects.usage import table
 
 # Each is one token in common vocabularies.
 _WORDS = "the a of and with from file code list data error value disk name line test time read call type"
-_TOOL_TOKENS = 50
+_TOOL_TOKENS = 60  # llama.cpp on a CPU reads fewer than 64 new tokens so slowly that a warm call looks cold
 _REPLY_TOKENS = 8
 
 

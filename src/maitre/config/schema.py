@@ -1,14 +1,18 @@
 """Every key of maitre.toml, with its default and how it is read."""
 
+import itertools
 import math
 import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from maitre.config.tables import boolean, fields, list_of, named, or_word, parsers_of, table, text, whole
+from maitre.config.tables import Mistake, boolean, fields, list_of, named, or_word, parsers_of, table, text, whole
+from maitre.core.budget import SCOPES, Budget
 from maitre.core.endpoints import parse_listen, parse_url
 from maitre.core.labels import INTERACTIVE, one_of, parse_name, parse_priority
+from maitre.core.money import parse_usd
+from maitre.core.price import Rates
 from maitre.core.provider import DIALECTS
 from maitre.core.units import parse_duration, parse_size
 
@@ -41,6 +45,9 @@ class Server(Struct, frozen=True):
     max_waiting_bytes: Annotated[int, parse_size] = 2**30
     client_timeout: Annotated[float, period] = 60
     allowed_hosts: Annotated[tuple[str, ...], list_of(text)] = ()
+    hooks: Annotated[tuple[str, ...], list_of(text)] = ()
+    hook_timeout: Annotated[float, period] = 5
+    cost_sources: Annotated[tuple[str, ...], list_of(text)] = ()
     idle_exit: Annotated[float, parse_duration] = 0
 
 
@@ -64,6 +71,7 @@ class ProviderTable(Struct, frozen=True):
     max_attempts: Annotated[int, whole(1)] = 3
     timeout: Annotated[float, period] = 600
     stream_usage: Annotated[bool, boolean] = True
+    default_max_tokens: Annotated[int, whole(1)] = 16384
 
     def __post_init__(self) -> None:
         if self.api_key_env and self.api_key_file:
@@ -121,6 +129,71 @@ class KeyTable(Struct, frozen=True):
     admin: Annotated[bool, boolean] = False
 
 
+class RatesTable(Struct, frozen=True, kw_only=True):
+    """Dollars for a million tokens, and for one search."""
+
+    input: Annotated[int, parse_usd]
+    output: Annotated[int, parse_usd]
+    cache_read: Annotated[int | None, parse_usd] = None
+    cache_write: Annotated[int | None, parse_usd] = None
+    cache_write_1h: Annotated[int | None, parse_usd] = None
+    reasoning: Annotated[int | None, parse_usd] = None
+    web_search: Annotated[int | None, parse_usd] = None
+
+    def rates(self) -> Rates:
+        return Rates.of(
+            **{name: rate for name in RatesTable.__struct_fields__ if (rate := getattr(self, name)) is not None}
+        )
+
+
+class TierTable(RatesTable, frozen=True, kw_only=True):
+    above: Annotated[int, whole(1)]
+
+
+class PriceTable(RatesTable, frozen=True, kw_only=True):
+    long_context: Annotated[tuple[TierTable, ...], list_of(table(TierTable))] = ()
+    max_output: Annotated[int | None, whole(1)] = None
+    context_window: Annotated[int | None, whole(1)] = None
+
+
+_budget = fields(
+    dict.fromkeys(("name", *SCOPES), parse_name)
+    | {
+        "usd": parse_usd,
+        "per": one_of("day", "month", "total"),
+        "mode": one_of("enforced", "advisory"),
+        "each": boolean,
+    }
+)
+
+
+def parse_budget(value: object, name: str) -> Budget:
+    """A budget from `[[budgets]]` or from the API, under this name unless it has its own."""
+    if "usd" not in (values := _budget(value)):
+        raise Mistake("is required", "usd")
+    values.setdefault("name", name)
+    return Budget(**values)
+
+
+def _budgets(value: object) -> tuple[Budget, ...]:
+    numbers = itertools.count(1)
+    budgets = list_of(lambda each: parse_budget(each, f"budget-{next(numbers)}"))(value)
+    for index, budget in enumerate(budgets):
+        if any(budget.name == earlier.name for earlier in budgets[:index]):
+            raise Mistake(f"another budget is named {budget.name!r}", index, "name")
+    return budgets
+
+
+def _webhook(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"https?://[^\s/]+\S*", value):
+        raise ValueError("expected an http or https URL")
+    return value
+
+
+class Alerts(Struct, frozen=True):
+    webhook: Annotated[str | None, _webhook] = None
+
+
 _queue = fields(parsers_of(QueueTable))
 _defaults = fields({name: parse for name, parse in parsers_of(QueueTable).items() if name != "match"})
 
@@ -136,4 +209,7 @@ class File(Struct, frozen=True):
     aliases: Annotated[dict[str, str], named(parse_name, parse_name)] = {}
     defaults: Annotated[dict[str, Any], _defaults] = {}
     queues: Annotated[dict[str, dict[str, Any]], named(parse_name, _queue)] = {}
+    prices: Annotated[dict[str, PriceTable], named(parse_name, table(PriceTable))] = {}
+    budgets: Annotated[tuple[Budget, ...], _budgets] = ()
+    alerts: Annotated[Alerts, table(Alerts)] = Alerts()
     keys: Annotated[tuple[KeyTable, ...], list_of(table(KeyTable))] = ()

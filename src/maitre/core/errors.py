@@ -8,6 +8,8 @@ Code = Literal[
     "invalid_request",
     "model_required",
     "unauthorized",
+    "budget_exhausted",
+    "unpriced_model",
     "forbidden",
     "admission_denied",
     "unknown_model",
@@ -17,6 +19,7 @@ Code = Literal[
     "queue_timeout",
     "upstream_unreachable",
     "shutting_down",
+    "store_unavailable",
     "upstream_timeout",
 ]
 
@@ -24,6 +27,8 @@ STATUS: dict[Code, int] = {
     "invalid_request": 400,
     "model_required": 400,
     "unauthorized": 401,
+    "budget_exhausted": 402,
+    "unpriced_model": 402,
     "forbidden": 403,
     "admission_denied": 403,
     "unknown_model": 404,
@@ -33,6 +38,7 @@ STATUS: dict[Code, int] = {
     "queue_timeout": 429,
     "upstream_unreachable": 502,
     "shutting_down": 503,
+    "store_unavailable": 503,
     "upstream_timeout": 504,
 }
 

@@ -40,6 +40,10 @@ class Home:
         return self.state / "gateway.json"
 
     @property
+    def spend_db(self) -> Path:
+        return self.state / "spend.db"
+
+    @property
     def socket(self) -> Path:
         return self.state / "maitre.sock"
 

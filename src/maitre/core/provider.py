@@ -20,6 +20,7 @@ class Provider(Struct, frozen=True):
     max_attempts: int = 3
     timeout: float = 600
     stream_usage: bool = True
+    default_max_tokens: int = 16384
 
     @property
     def has_key(self) -> bool:

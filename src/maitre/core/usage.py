@@ -12,6 +12,10 @@ class Usage(Struct, frozen=True, gc=False):
     cache_write: int = 0  # one-hour writes included
     cache_write_1h: int = 0
     reasoning: int = 0
+    audio_input: int = 0
+    audio_output: int = 0
+    web_searches: int = 0
+    file_searches: int = 0
 
 
 def estimate_tokens(size: int) -> int:

@@ -1,5 +1,6 @@
 """Reading the few request fields that maitre needs, and changing them without touching the rest."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from msgspec import Raw, Struct
 from maitre.core.errors import CallError
 from maitre.core.labels import MAX_LENGTH
 from maitre.dialects.routes import Route
+from maitre.dialects.usage import table
 
 
 class Fields(Struct, gc=False):
@@ -22,6 +24,14 @@ class Fields(Struct, gc=False):
     max_output_tokens: Any = None
     options: Any = None
     n: Any = None
+    best_of: Any = None
+    service_tier: Any = None
+    speed: Any = None
+    previous_response_id: Any = None
+    conversation: Any = None
+    max_tool_calls: Any = None
+    web_search_options: Any = None
+    tools: Raw = Raw()
     metadata: Any = None
     prompt_cache_key: Any = None
     messages: Raw = Raw()
@@ -59,21 +69,19 @@ class Body:
         fields = self.fields
         if not self.route.generates:
             return 0
-        caps: tuple[Any, ...]
         if self.route.dialect == "ollama":
-            caps = (fields.options.get("num_predict"),) if isinstance(fields.options, dict) else ()
-        else:
-            caps = (fields.max_tokens, fields.max_completion_tokens, fields.max_output_tokens)
-        most = None
-        for cap in caps:
-            if type(cap) is int and cap > (most or 0):
-                most = cap
-        return most
+            return _whole(table(fields.options).get("num_predict")) or None
+        return max([_whole(getattr(fields, name)) for name in self.route.caps]) or None
 
     @property
     def choices(self) -> int:
-        n = self.fields.n
-        return n if type(n) is int and n > 1 else 1
+        return max(1, _whole(self.fields.n), _whole(self.fields.best_of))
+
+    def capped(self, tokens: int, *, openai: bool) -> dict[str, object]:
+        """The changes that limit the output. OpenAI's own newer models refuse `max_tokens`."""
+        if self.route.dialect == "ollama":
+            return {"options": table(self.fields.options) | {"num_predict": tokens}}
+        return {self.route.caps[-1 if openai else 0]: tokens}
 
     @property
     def lacks_usage(self) -> bool:
@@ -89,3 +97,8 @@ class Body:
             return msgspec.json.encode({**_OBJECT.decode(self.data), **changes})
         except UnicodeDecodeError:
             raise CallError("invalid_request", "A field name in the body is not UTF-8") from None
+
+
+def _whole(value: object) -> int:
+    """A positive count, no larger than any that makes sense, or 0 in place of anything else."""
+    return math.ceil(min(value, 10**9)) if isinstance(value, int | float) and value > 0 else 0

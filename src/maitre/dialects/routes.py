@@ -14,6 +14,7 @@ class Route(Struct, frozen=True):
     queued: bool = True
     generates: bool = True  # it has output tokens, and can be streamed
     usage_on_request: bool = False  # its streams carry usage only when asked to
+    caps: tuple[str, ...] = ("max_tokens",)  # the fields that limit its output; Ollama's is inside `options`
 
 
 def _free(method: str, path: str, dialect: Dialect) -> Route:
@@ -23,9 +24,9 @@ def _free(method: str, path: str, dialect: Dialect) -> Route:
 ROUTES = {
     route.path: route
     for route in (
-        Route("/v1/chat/completions", "openai", usage_on_request=True),
+        Route("/v1/chat/completions", "openai", usage_on_request=True, caps=("max_tokens", "max_completion_tokens")),
         Route("/v1/completions", "openai", usage_on_request=True),
-        Route("/v1/responses", "openai"),
+        Route("/v1/responses", "openai", caps=("max_output_tokens",)),
         Route("/v1/embeddings", "openai", generates=False),
         Route("/v1/messages", "anthropic"),
         Route("/api/chat", "ollama"),

@@ -33,9 +33,10 @@ _LINGER = 0.25  # after a stream's last event, for the end of its body, which ke
 
 
 class Attempt:
-    __slots__ = ("_began", "_first_content", "done", "headers", "reading", "relayed", "sent", "status")
+    __slots__ = ("_began", "_first_content", "done", "headers", "reading", "relayed", "sent", "status", "streams")
 
-    def __init__(self) -> None:
+    def __init__(self, *, streams: bool) -> None:
+        self.streams = streams  # the request asks for a stream
         self.reading = Reading()
         self.sent = False
         self.status = 0
@@ -63,7 +64,7 @@ class Attempt:
                     await self._relay(exchange, Splitter(sse=kind.startswith(SSE)), sink, reply, hide_usage)
                 else:
                     reply.body = await exchange.whole()
-                    self.reading.read(reply.body)
+                    self.reading.read_whole(reply.body)
         except NotSent:
             self.sent = False
             raise

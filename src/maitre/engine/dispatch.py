@@ -5,6 +5,7 @@ from urllib.parse import quote
 from maitre.backends.credentials import key_headers
 from maitre.backends.http import Exchange, Http
 from maitre.backends.survey import Facts
+from maitre.core.endpoints import host_of
 from maitre.engine.attempt import Attempt
 from maitre.engine.request import Reply, Request, Sink
 from maitre.routing.router import Choice
@@ -13,7 +14,7 @@ _HEADER_SAFE = "".join(map(chr, range(32, 127))).replace("%", "")
 
 
 class Dispatch:
-    __slots__ = ("_headers", "_http", "changes", "choice", "request")
+    __slots__ = ("_capped", "_changes", "_headers", "_http", "choice", "request")
 
     def __init__(self, http: Http, request: Request, choice: Choice) -> None:
         """Fails here, before any waiting, if the provider's key is missing."""
@@ -22,9 +23,17 @@ class Dispatch:
         self.choice = choice
         own = request.credentials if choice.selected else []
         self._headers = request.headers + key_headers(choice.provider, request.body.route.dialect, own)
-        self.changes: dict[str, object] = {}
+        self._capped: int | None = None
+        self._changes: dict[str, object] = {}
         if choice.model and choice.model != request.body.fields.model:
-            self.changes["model"] = choice.model
+            self._changes["model"] = choice.model
+
+    def cap_output(self, default: int | None) -> None:
+        """Make the provider keep to the output that was held for. Ollama reads only `max_tokens`."""
+        body, provider, self._capped = self.request.body, self.choice.provider, default
+        if default or (body.fields.max_completion_tokens and body.output_cap and provider.self_hosted):
+            openai = host_of(provider.base_url).endswith(("api.openai.com", ".azure.com"))
+            self._changes |= body.capped(default or body.output_cap or 0, openai=openai)
 
     async def send(self, attempt: Attempt, sink: Sink, facts: Facts | None, waited: float) -> Reply:
         choice, body = self.choice, self.request.body
@@ -37,12 +46,14 @@ class Dispatch:
             ("x-maitre-model", _header_text(choice.model or "")),
             ("x-maitre-route", choice.reason),
         ]
+        if self._capped:
+            stamps.append(("x-maitre-max-tokens", str(self._capped)))
         # It also closes the connection after a stream, without saying so, just as the next call would reuse it.
         closes = body.streams and choice.provider.self_hosted and (is_llama or facts is None)
         return await attempt.run(self._exchange(asks_usage, closes), sink, stamps, hide_usage=asks_usage)
 
     def _exchange(self, asks_usage: bool, closes: bool) -> Exchange:
-        body, changes = self.request.body, self.changes
+        body, changes = self.request.body, self._changes
         if asks_usage:
             changes = changes | {"stream_options": {**(body.fields.stream_options or {}), "include_usage": True}}
         headers = [*self._headers, ("Connection", "close")] if closes else self._headers

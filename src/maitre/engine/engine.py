@@ -1,18 +1,25 @@
-"""The one path: route, identify, wait, dispatch, settle."""
+"""The one path: route, identify, admit, wait, dispatch, settle."""
 
+import asyncio
 from typing import Any, Self
 
 from maitre.backends.http import Http
 from maitre.config.resolve import Config
 from maitre.core.errors import CallError
 from maitre.core.home import Home
+from maitre.engine.admission import Admission
+from maitre.engine.alerts import Alerts
 from maitre.engine.attempt import Attempt
 from maitre.engine.dispatch import Dispatch
 from maitre.engine.identify import Identifier
 from maitre.engine.passage import Passage
+from maitre.engine.purse import Purse
 from maitre.engine.request import Reply, Request, Sink
 from maitre.engine.site import Site
+from maitre.engine.sources import Sources
+from maitre.routing.router import Choice
 from maitre.scheduling import messages as m
+from maitre.spend.treasury import Treasury
 from maitre.store.caches import read_caches, write_caches
 from maitre.store.events import EventLog
 
@@ -20,20 +27,53 @@ from maitre.store.events import EventLog
 class Engine:
     def __init__(self, home: Home, config: Config) -> None:
         self._home = home
-        self.http = Http()
         self.events = EventLog()
-        self.site = Site(config, read_caches(home), self.http, self.events)
+        self.treasury = Treasury(home.spend_db, config.file, lambda alert: self._alerts.budget(alert))
+        self._http = Http()
+        self._alerts = Alerts(self._http, self.events)
+        self._sources = Sources(self.treasury.ledger)
+        self.site = Site(config, read_caches(home), self._http, self.events)
         self.identifier = Identifier()
         self.closing = False
-        self.events.path = config.log_file
+        self.configure(config)
+
+    async def __aenter__(self) -> Self:
+        await self._sources.collect()  # what was spent elsewhere counts from the first call
+        self._collecting = asyncio.create_task(self._sources.follow())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._collecting.cancel()
+        self.site.close()
+        await self.treasury.ledger.close()
+        await self._alerts.close()
+        write_caches(self._home, self.site.caches)
+        self.events.flush()
+        await self._http.close()
 
     def configure(self, config: Config) -> None:
         self.events.flush()
         self.events.path = config.log_file
+        self._alerts.webhook = config.file.alerts.webhook
+        self._admission = Admission(config)
+        self._sources.configure(config)
+        self.treasury.configure(config.file)
         self.site.configure(config)
 
     async def run(self, request: Request, sink: Sink) -> Reply:
         """Take one call from its arrival to its reply. Cancelling it leaves nothing held."""
+        choice = await self._route(request)
+        dispatch = Dispatch(self._http, request, choice)
+        if not request.body.route.queued:
+            return await dispatch.send(Attempt(streams=False), sink, None, 0)
+        provider = choice.provider
+        queue, survey = self.site.queues[provider.queue], self.site.surveys[provider.name]
+        ticket = self.identifier.ticket(request, choice, warm=queue.scheduler.settings.warm)
+        purse = Purse(self.treasury, dispatch, ticket, await self.treasury.prices.find(provider, choice.model or ""))
+        await self._admission.admit(purse)
+        return await Passage(dispatch, ticket, purse, queue, survey).run(sink)
+
+    async def _route(self, request: Request) -> Choice:
         body = request.body
         if request.labels.batch == "only":
             raise CallError("invalid_request", "No provider has a batch API; remove the label batch=only")
@@ -46,12 +86,7 @@ class Engine:
         if self.site.config.salvaged and not choice.provider.self_hosted:
             message = f"Metered providers are refused until the config is fixed: {self.site.config.salvaged}"
             raise CallError("admission_denied", message)
-        dispatch = Dispatch(self.http, request, choice)
-        if not body.route.queued:
-            return await dispatch.send(Attempt(), sink, None, 0)
-        queue = self.site.queues[choice.provider.queue]
-        ticket = self.identifier.ticket(request, choice, warm=queue.scheduler.settings.warm)
-        return await Passage(dispatch, ticket, queue, self.site.surveys[choice.provider.name]).run(sink)
+        return choice
 
     def broadcast(self, event: m.Event) -> None:
         for queue in self.site.every_queue():
@@ -60,16 +95,13 @@ class Engine:
     def status(self, caller: str | None) -> list[dict[str, Any]]:
         return [queue.status(caller) for queue in self.site.every_queue()]
 
+    def problems(self) -> list[str]:
+        """Whatever is wrong right now that an operator can put right."""
+        stores = (self.treasury.ledger.failure, self.events.problem)
+        extensions = (*self._admission.failures.values(), *self._sources.failures.values())
+        return [*self.site.problems(), *map(str, filter(None, stores)), *extensions]
+
     def drain(self) -> None:
         """Refuse waiters and newcomers. Running calls go on."""
         self.closing = True
         self.broadcast(m.Close())
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.site.close()
-        write_caches(self._home, self.site.caches)
-        self.events.flush()
-        await self.http.close()

@@ -1,12 +1,15 @@
 """One call's way through its queue: wait, dispatch and settle, once for each attempt."""
 
 import asyncio
+import math
 
 from maitre.backends.http import NotSent
 from maitre.backends.survey import Survey
 from maitre.core.errors import CallError
+from maitre.core.money import usd_text
 from maitre.engine.attempt import Attempt
 from maitre.engine.dispatch import Dispatch
+from maitre.engine.purse import Purse
 from maitre.engine.queue import Queue
 from maitre.engine.request import Reply, Sink
 from maitre.engine.retries import NOTHING, Allowance, Next
@@ -14,18 +17,19 @@ from maitre.scheduling import messages as m
 
 
 class Passage:
-    __slots__ = ("_allowance", "_dispatch", "_queue", "_result", "_survey", "_ticket")
+    __slots__ = ("_allowance", "_dispatch", "_purse", "_queue", "_result", "_survey", "_ticket")
 
-    def __init__(self, dispatch: Dispatch, ticket: m.Ticket, queue: Queue, survey: Survey) -> None:
+    def __init__(self, dispatch: Dispatch, ticket: m.Ticket, purse: Purse, queue: Queue, survey: Survey) -> None:
         self._dispatch = dispatch
         self._ticket = ticket
+        self._purse = purse
         self._queue = queue
         self._survey = survey
         self._allowance = Allowance(dispatch.choice.provider, dispatch.request.tried)
         self._result: m.Result | None = None  # of the attempt that has the slot, once it was sent
 
     async def run(self, sink: Sink) -> Reply:
-        """However it ends, one `Leave` tells the queue, so nothing stays held."""
+        """However it ends, the purse is closed and one `Leave` tells the queue, so nothing stays held."""
         queue, id = self._queue, self._ticket.id
         pause: list[m.Event] = []
         entry: m.Event = m.Arrive(self._ticket)
@@ -33,21 +37,30 @@ class Passage:
             while True:
                 self._survey.watch_facts()
                 events, pause, self._result = [*pause, entry], [], None
-                reply, step = await self._attempt(sink, await queue.wait(id, *events))
+                waited = await queue.wait(id, *events)
+                if not await self._purse.hold(self._resume):  # the grant was provisional
+                    entry = m.Requeue(id, delay=math.inf)
+                    continue
+                reply, step = await self._attempt(sink, waited)
                 pause = [step.pause] if step.pause else []
                 if not step.retry:
                     return reply
                 entry = m.Requeue(id, self._result, alone=step.alone)
         finally:
+            self._purse.close()
             queue.send(*pause, m.Leave(id, self._result))
+
+    def _resume(self) -> None:
+        self._queue.send(m.Resume(self._ticket.id))
 
     async def _attempt(self, sink: Sink, waited: float) -> tuple[Reply, Next]:
         queue, ticket = self._queue, self._ticket
         if swapper := queue.swapper if queue.scheduler.settings.swapping else None:
             await swapper.before(self._dispatch.choice.provider, ticket)
-        attempt, left = Attempt(), False
+        attempt, step, left = Attempt(streams=self._dispatch.request.body.streams), NOTHING, False
         try:
             reply = await self._dispatch.send(attempt, sink, self._survey.facts, waited)
+            step = self._judge(attempt, reply)
         except CallError as error:
             queue.note("failed", ticket, status=error.status, reason=error.code)
             error.final |= self._allowance.spent
@@ -58,10 +71,15 @@ class Passage:
             left = True
             raise
         finally:
+            charged = self._purse.settle(attempt, left=left, retried=step.retry)
             result = self._result = attempt.result(left=left)
             if swapper and result and result.answered:
                 swapper.after(ticket, result.usage, queue.scheduler.estimates.input(ticket))
-        return reply, self._judge(attempt, reply)
+        if not reply.is_stream and charged.usd is not None:
+            reply.headers.append(("x-maitre-cost-usd", usd_text(charged.usd)))
+        if "cut_short" in charged.flags:
+            reply.headers.append(("x-maitre-cut-short", "default_max_tokens"))
+        return reply, step
 
     def _judge(self, attempt: Attempt, reply: Reply) -> Next:
         queue, step = self._queue, NOTHING

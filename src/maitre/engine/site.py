@@ -32,7 +32,7 @@ class Site:
         self.surveys: dict[str, Survey] = {}
         self.queues: dict[str, Queue] = {}
         self._unlisted: list[Queue] = []  # named by a lease client, or removed by a reload while they had work
-        self.configure(config)
+        self.config = config
 
     def configure(self, config: Config) -> None:
         self.config = config

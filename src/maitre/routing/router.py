@@ -1,12 +1,12 @@
 """Choosing the provider and model for a call."""
 
 from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
 from maitre.core.errors import CallError, suggest
 from maitre.core.labels import Labels
+from maitre.core.patterns import is_literal, matches
 from maitre.core.provider import DIALECTS, Dialect, Provider
 
 
@@ -64,7 +64,7 @@ def model_names(directory: Directory) -> dict[str, Choice]:
                 if choice and choice.provider is provider and choice.model == model:
                     names.setdefault(name, choice)
                     break
-    for name in filter(_is_literal, directory.aliases):
+    for name in filter(is_literal, directory.aliases):
         if choice := reaches(name, DIALECTS):
             names[name] = choice
     return names
@@ -120,20 +120,16 @@ def _speaking(provider: Provider, dialect: Dialect) -> Provider:
 def _alias(aliases: Mapping[str, str], model: str) -> str | None:
     if model in aliases:
         return aliases[model]
-    return next((target for pattern, target in aliases.items() if fnmatchcase(model, pattern)), None)
-
-
-def _is_literal(pattern: str) -> bool:
-    return not any(mark in pattern for mark in "*?[")
+    return next((target for pattern, target in aliases.items() if matches(pattern, model)), None)
 
 
 def _allows(provider: Provider, model: str) -> bool:
-    return provider.models is None or any(fnmatchcase(model, pattern) for pattern in provider.models)
+    return provider.models is None or any(matches(pattern, model) for pattern in provider.models)
 
 
 def _known_models(directory: Directory, provider: Provider) -> list[str]:
     listed = [model for model in directory.listed.get(provider.name, ()) if _allows(provider, model)]
-    return list(dict.fromkeys([*filter(_is_literal, provider.models or ()), *listed]))
+    return list(dict.fromkeys([*filter(is_literal, provider.models or ()), *listed]))
 
 
 def _has_exactly(directory: Directory, provider: Provider, model: str) -> bool:

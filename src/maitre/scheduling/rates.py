@@ -3,10 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
+from maitre.core.patterns import matches
 from maitre.scheduling.settings import Limit
 
 _FIRST_GAP, _GAP_DECAY, _LAST_GAP = 0.25, 0.85, 0.002  # 30 grants over 1.7 s, then full speed
@@ -80,7 +80,7 @@ class Rates:
     def needs(self, model: str | None) -> int:
         needs = 0
         for index, window in enumerate(self._windows):
-            if window.limit.model is None or fnmatchcase(model or "", window.limit.model):
+            if window.limit.model is None or matches(window.limit.model, model or ""):
                 needs |= 1 << index
         return needs
 

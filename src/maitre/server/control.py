@@ -1,7 +1,10 @@
 """The control API under `/maitre/`."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
+from decimal import Decimal
+from typing import TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -17,11 +20,32 @@ from maitre.scheduling.messages import Release
 from maitre.server.reloader import Reloader
 from maitre.server.trust import Identity, Trust
 
+T = TypeVar("T")
+_BODY_WITHIN = 30
+_DECODER = msgspec.json.Decoder(float_hook=Decimal)
 Handler = Callable[..., Awaitable[object]]  # takes the request, the identity and the path's groups
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(status=status, body=msgspec.json.encode(value), content_type="application/json")
+
+
+def checked(parse: Callable[..., T], *given: object) -> T:
+    try:
+        return parse(*given)
+    except ValueError as error:
+        raise CallError("invalid_request", str(error)) from None
+
+
+async def read_json(request: web.BaseRequest) -> object:
+    """A small body. Fractions are read as decimals, so that amounts stay exact."""
+    try:
+        async with asyncio.timeout(_BODY_WITHIN):
+            return _DECODER.decode(await request.read())
+    except web.HTTPRequestEntityTooLarge:
+        raise CallError("too_large", "The body of a control request is at most 1 MB") from None
+    except (ValueError, msgspec.DecodeError, RecursionError, TimeoutError, web.RequestPayloadError) as error:
+        raise CallError("invalid_request", f"The body is not valid JSON: {error}") from None
 
 
 class Control:
@@ -55,8 +79,7 @@ class Control:
         raise CallError("not_found", f"maitre does not serve {request.method} {path[:200]}. {hint}")
 
     def problems(self) -> list[str]:
-        logging = [self._engine.events.problem] if self._engine.events.problem else []
-        return [*self._engine.site.problems(), *self._trust.problems, *logging]
+        return [*self._engine.problems(), *self._trust.problems]
 
     async def _status(self, _: web.BaseRequest, identity: Identity) -> object:
         for survey in self._engine.site.surveys.values():
@@ -69,10 +92,7 @@ class Control:
         return status | {"config_error": self._reloader.error, "problems": self.problems()}
 
     async def _change_session(self, _: web.BaseRequest, identity: Identity, session: str, action: str) -> object:
-        try:
-            parse_name(session)
-        except ValueError as error:
-            raise CallError("invalid_request", f"Session: {error}") from None
+        checked(parse_name, session)
         if action == "release":
             self._engine.broadcast(Release(session, identity.scope))
             return {"session": session}

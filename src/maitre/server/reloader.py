@@ -11,6 +11,7 @@ from maitre.config.resolve import Config
 from maitre.config.source import Source, Texts
 from maitre.config.tables import ConfigError
 from maitre.core.home import Home, write_private
+from maitre.engine.extensions import check_extensions
 
 _CUT_SHORT = 2
 
@@ -68,7 +69,11 @@ class Reloader:
         texts = self._source.read()
         if self._texts.toml.strip() and not texts.toml.strip():
             raise ConfigError(f"{self._source.path}: is empty or missing")
-        config, self._texts = self._source.parse(texts), texts
+        config, self._texts = self._parse(texts), texts
+        return config
+
+    def _parse(self, texts: Texts) -> Config:
+        check_extensions(config := self._source.parse(texts))
         return config
 
     def _keep(self) -> None:
@@ -82,5 +87,5 @@ class Reloader:
         with contextlib.suppress(OSError, msgspec.DecodeError, ConfigError):
             texts = msgspec.json.decode(self._home.last_good_file.read_bytes(), type=Texts)
             if texts != Texts():
-                return self._source.parse(texts)
+                return self._parse(texts)
         return None

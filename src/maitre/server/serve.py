@@ -27,6 +27,7 @@ from maitre.server.control import Control
 from maitre.server.gateway import Gateway
 from maitre.server.leases import LeaseSocket
 from maitre.server.lifetime import Lifetime
+from maitre.server.money import Money
 from maitre.server.reloader import Reloader
 from maitre.server.trust import Trust
 
@@ -53,6 +54,7 @@ class _Service:
         self._on_demand = on_demand
         self._lifetime = Lifetime(lambda: reloader.config.file.server.idle_exit, on_demand=on_demand)
         self._control = Control(engine, trust, reloader)
+        Money(engine.treasury, self._control)
 
     async def run(self) -> None:
         lifetime, home = self._lifetime, self._home

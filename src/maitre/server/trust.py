@@ -31,6 +31,10 @@ class Identity(Struct, frozen=True):
         """The one caller whose calls it may see and change. None: everyone's."""
         return None if self.admin else self.caller
 
+    def require_admin(self, action: str) -> None:
+        if not self.admin:
+            raise CallError("forbidden", f"{action} needs an admin key, or the admin.token in maitre's state folder")
+
 
 _ANYONE = Identity()
 

@@ -1,0 +1,136 @@
+"""`maitre spend`."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+import typer
+
+from maitre.cli.budget import print_budgets
+from maitre.cli.output import JsonFlag, dollars, print_json, print_table, printable, started, warn
+from maitre.core.errors import MaitreError
+from maitre.core.home import Home
+
+app = typer.Typer()
+Pattern = Annotated[str | None, typer.Option(metavar="PATTERN")]
+Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=10_000, help="How many of the latest.")]
+_FIGURES = ("real_usd", "subscription_value_usd", "savings_usd", "estimated_usd", "uncertain_usd", "calls", "unpriced")
+_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+
+
+def fetch(path: str, **query: object) -> Any:
+    with started() as api:
+        return api.call(
+            "GET", f"/maitre/{path}?{urlencode({name: v for name, v in query.items() if v}, errors='replace')}"
+        )
+
+
+@app.callback(invoke_without_command=True)
+def spend(
+    context: typer.Context,
+    by: Annotated[str, typer.Option(help="Any of caller, project, session, intent, provider, model, day.")] = "caller",
+    since: Annotated[str | None, typer.Option(help="A day, a time, 7d, 2h, today or month. Default: ever.")] = None,
+    until: Annotated[str | None, typer.Option(help="The last day.")] = None,
+    caller: Pattern = None,
+    project: Pattern = None,
+    session: Pattern = None,
+    intent: Pattern = None,
+    provider: Pattern = None,
+    model: Pattern = None,
+    as_json: JsonFlag = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the rows as CSV.")] = False,
+) -> None:
+    """Show what was spent, and the state of each budget."""
+    if context.invoked_subcommand:
+        return
+    if as_json and as_csv:
+        raise MaitreError("Choose --json or --csv")
+    who = {"caller": caller, "project": project, "session": session, "intent": intent}
+    report = fetch("spend", by=by, since=since, until=until, provider=provider, model=model, **who)
+    if as_json:
+        print_json(report)
+        return
+    (_print_csv if as_csv else _print_report)(report)
+    if not report["complete"]:
+        warn(f"Only {len(report['rows']):,} rows are listed; narrow the report for the rest")
+    if report["unwritten"]:
+        warn(f"{report['unwritten']:,} entries are not in these figures, as the ledger cannot be written")
+
+
+@app.command()
+def entries(caller: Pattern = None, limit: Limit = 20, as_json: JsonFlag = False) -> None:
+    """List the ledger's latest entries, one for each attempt."""
+    found = fetch("ledger", caller=caller, limit=limit)
+    if as_json:
+        print_json(found)
+        return
+    plain = ("caller", "provider", "model", "input_tokens", "output_tokens")
+    rows = [
+        (e["at"][:19], *(e[name] for name in plain), dollars(e["real_usd"]), " ".join([e["basis"], *e["flags"]]))
+        for e in reversed(found["entries"])
+    ]
+    print_table(("UTC", "CALLER", "PROVIDER", "MODEL", "INPUT", "OUTPUT", "REAL", "BASIS"), rows)
+
+
+@app.command()
+def refusals(caller: str | None = None, limit: Limit = 20, as_json: JsonFlag = False) -> None:
+    """List the latest calls that a budget or a hook refused, and why."""
+    found = fetch("refusals", caller=caller, limit=limit)
+    if as_json:
+        print_json(found)
+        return
+    rows = [(row["at"][:19], row["caller"], row["model"], row["reason"]) for row in reversed(found["refusals"])]
+    print_table(("UTC", "CALLER", "MODEL", "REASON"), rows)
+
+
+@app.command()
+def snapshot(file: Annotated[Path, typer.Argument(help="Where to put the copy. It must not exist.")]) -> None:
+    """Take a consistent copy of the ledger, even while the gateway runs."""
+    from maitre.store.database import snapshot as copy
+
+    if not (ledger := Home.find().spend_db).exists():
+        raise MaitreError(f"There is no ledger yet at {ledger}")
+    if file.exists():
+        raise MaitreError(f"{file} exists; name a new file")
+    copy(ledger, file)
+    print(f"Wrote {printable(str(file))}")
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        real = dollars(row["real_usd"]) + (" + unpriced" if row["unpriced"] else "")
+        counts = (f"{row[name]:,}" for name in ("calls", "input_tokens", "output_tokens"))
+        return [*counts, real, dollars(row["subscription_value_usd"]), dollars(row["savings_usd"])]
+
+    by = report["by"]
+    rows = [[*(row[name] for name in by), *cells(row)] for row in report["rows"]]
+    rows.append(["total", *[""] * (len(by) - 1), *cells(report)])
+    print_table([*map(str.upper, by), "CALLS", "INPUT", "OUTPUT", "REAL", "PLAN VALUE", "SAVINGS"], rows)
+    notes = {
+        "estimated_usd": "of that is estimated, for replies that gave no token counts",
+        "uncertain_usd": "of that is uncertain, for calls that may or may not have run",
+        "held_usd": "more is held for calls that are running",
+    }
+    for name, note in notes.items():
+        if float(report[name]):
+            print(f"{dollars(report[name])} {note}.")
+    if report["unpriced"]:
+        print(f"{report['unpriced']:,} calls have no known price; add their models to [prices].")
+    if report["flagged"]:
+        print(f"{report['flagged']:,} entries are flagged; `maitre spend entries` lists the latest.")
+    if report["budgets"]:
+        print()
+        print_budgets(report["budgets"])
+
+
+def _print_csv(report: dict[str, Any]) -> None:
+    def text(name: str | None) -> str:
+        """A spreadsheet would run a name that starts like a formula."""
+        return "'" + name if name and name.lstrip()[:1] in tuple("=+-@") else name or ""
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*report["by"], *_FIGURES, *_TOKENS])
+    for row in report["rows"]:
+        writer.writerow([*(text(row[name]) for name in report["by"]), *(row[name] for name in _FIGURES + _TOKENS)])

@@ -1,0 +1,67 @@
+"""Budgets, and the accounts that they keep."""
+
+from datetime import date, timedelta
+
+from msgspec import Struct
+
+from maitre.core.patterns import matches
+
+SCOPES = ("caller", "project", "provider", "model")
+
+
+class Payer(Struct, frozen=True, gc=False):
+    """All that decides which accounts a charge falls on."""
+
+    caller: str
+    project: str
+    provider: str
+    model: str
+    day: str  # in UTC, as 2026-12-25
+
+
+class Budget(Struct, frozen=True, cache_hash=True):
+    name: str
+    usd: int
+    per: str = "day"
+    mode: str = "enforced"
+    each: bool = False
+    caller: str = "*"
+    project: str = "*"
+    provider: str = "*"
+    model: str = "*"
+
+    @property
+    def enforced(self) -> bool:
+        return self.mode == "enforced"
+
+    def covers(self, payer: Payer) -> bool:
+        return all(matches(getattr(self, scope), getattr(payer, scope)) for scope in SCOPES)
+
+    def account(self, caller: str | None, day: str) -> "Account":
+        period = day if self.per == "day" else day[:7] if self.per == "month" else ""
+        return Account(self, caller if self.each else None, period)
+
+
+class Account(Struct, frozen=True, cache_hash=True):
+    """What one cap applies to: a budget in one period, and for `each` one caller."""
+
+    budget: Budget
+    caller: str | None
+    period: str  # what its days start with
+
+    @property
+    def resets(self) -> str | None:
+        """When the next period begins."""
+        if not self.period:
+            return None
+        if self.budget.per == "day":
+            return f"{date.fromisoformat(self.period) + timedelta(1)}T00:00:00Z"
+        return f"{(date.fromisoformat(self.period + '-28') + timedelta(4)).replace(day=1)}T00:00:00Z"
+
+    def __str__(self) -> str:
+        return f"Budget {self.budget.name!r}" + (f" for {self.caller}" if self.caller else "")
+
+
+class Balance(Struct, frozen=True, gc=False):
+    spent: int = 0
+    held: int = 0

@@ -1,0 +1,48 @@
+"""Telling the operator, in the log and by the webhook, that a budget is running out."""
+
+import asyncio
+import logging
+
+from maitre.backends.http import Http
+from maitre.core.money import show_usd, usd_text
+from maitre.spend.book import Alert
+from maitre.store.events import EventLog
+
+_TRIES_AFTER = (0, 1, 10)
+_LAST_CHANCE = 2  # seconds at shutdown
+
+log = logging.getLogger("maitre")
+
+
+class Alerts:
+    def __init__(self, http: Http, events: EventLog) -> None:
+        self.webhook: str | None = None
+        self._http = http
+        self._events = events
+        self._sending: set[asyncio.Task[None]] = set()
+
+    def budget(self, alert: Alert) -> None:
+        account, cap = alert.account, alert.account.budget.usd
+        state = "has begun to refuse calls" if alert.spent * 100 < cap * alert.percent else f"is at {alert.percent}%"
+        text = f"{account} {state}: {show_usd(alert.spent)} of {show_usd(cap)} is spent"
+        fields = {"budget": account.budget.name, "caller": account.caller, "percent": alert.percent}
+        fields |= {"spent_usd": usd_text(alert.spent), "usd": usd_text(cap), "resets": account.resets}
+        log.warning("%s", text)
+        self._events.write("budget", **fields)
+        if self.webhook:
+            escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")  # markup to a chat service
+            task = asyncio.create_task(self._send(self.webhook, {"event": "budget", "text": escaped, **fields}))
+            self._sending.add(task)
+            task.add_done_callback(self._sending.discard)
+
+    async def close(self) -> None:
+        if self._sending:
+            for task in (await asyncio.wait(self._sending, timeout=_LAST_CHANCE))[1]:
+                task.cancel()
+
+    async def _send(self, url: str, body: dict[str, object]) -> None:
+        for delay in _TRIES_AFTER:
+            await asyncio.sleep(delay)
+            if (failure := await self._http.notify(url, body)) is None:
+                return
+        log.warning("The webhook did not take an alert: %s", failure)

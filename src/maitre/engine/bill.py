@@ -1,0 +1,68 @@
+"""What one attempt cost, and how sure that is."""
+
+import functools
+
+import msgspec
+from msgspec import structs
+
+from maitre.core.money import usd_text
+from maitre.core.price import Price, Rates, cache_savings, cost
+from maitre.core.usage import Usage, estimate_tokens
+from maitre.engine.attempt import Attempt
+from maitre.spend.prices import FREE
+from maitre.store.spend import Entry
+
+_NOTHING = Usage()
+
+
+def bill(entry: Entry, attempt: Attempt, price: Price | None, size: int, *, left: bool) -> None:
+    """Fill in the entry of an attempt that has ended. `left`: its client went away."""
+    reading = attempt.reading
+    entry.basis, usage = _used(attempt, size, left=left)
+    entry.status = attempt.status
+    entry.input, entry.output, entry.reasoning = usage.input, usage.output, usage.reasoning
+    entry.cache_read, entry.cache_write = usage.cache_read or 0, usage.cache_write
+    flags = ["failed"] if attempt.failed and attempt.status == 200 else []
+    if usage is _NOTHING or price is FREE:
+        entry.usd = 0
+    elif entry.basis == "billed" and (reported := reading.cost) is not None and not (price and price.configured):
+        entry.usd, entry.rates = reported, "reported"
+    elif price is None:
+        entry.usd = None
+    elif entry.basis == "uncertain" and entry.held:
+        entry.usd = entry.held
+    else:
+        rates = price.rates(usage.input, reading.variant)
+        entry.usd, entry.rates, entry.cache_savings = cost(rates, usage), rates_text(rates), cache_savings(rates, usage)
+        if entry.basis == "estimated" and entry.held:
+            entry.usd = min(entry.usd, entry.held)
+    if entry.held and (entry.usd or 0) > entry.held:
+        flags.append("over_hold")
+    entry.flags = " ".join(flags)
+
+
+def _used(attempt: Attempt, size: int, *, left: bool) -> tuple[str, Usage]:
+    reading, usage = attempt.reading, attempt.reading.usage
+    if (
+        not attempt.sent
+        or attempt.status >= 300
+        or (attempt.failed and not reading.pieces and not (usage and usage.output > 1))
+    ):
+        return "billed", _NOTHING  # it was never sent, or the provider refused it
+    if usage and reading.complete and not (attempt.failed and usage.output <= 1):
+        return "billed", usage
+    output = max(usage.output if usage else 0, reading.pieces, estimate_tokens(reading.characters))
+    guess = structs.replace(usage, output=output) if usage else Usage(estimate_tokens(size), output)
+    # A provider stops a stream that is closed. Any other call that gave no answer may have run to its end.
+    seen = reading.pieces or (attempt.done and not reading.deferred) or (left and attempt.streams)
+    return "estimated" if seen else "uncertain", guess
+
+
+@functools.lru_cache(maxsize=1024)
+def rates_text(rates: Rates) -> str:
+    """As the ledger keeps them: dollars for a million tokens or for one use, where they differ from the plain rate."""
+    plain = structs.asdict(Rates.of(rates.input, rates.output))
+    own = {
+        name: rate for name, rate in structs.asdict(rates).items() if rate != plain[name] or name in ("input", "output")
+    }
+    return msgspec.json.encode({name: usd_text(rate) for name, rate in own.items()}).decode()

@@ -1,0 +1,59 @@
+"""Asking the cost sources, every few seconds, what was spent outside the gateway."""
+
+import asyncio
+import logging
+import time
+
+from maitre.config.resolve import Config
+from maitre.core.extensions import CostSource, cost_sources
+from maitre.core.recent import Recent
+from maitre.engine.extensions import ExtensionError, load_cost_sources, run_extension
+from maitre.spend.costs import cost_entry
+from maitre.spend.ledger import Ledger
+
+_EVERY = 5
+_PATIENCE = 30
+
+log = logging.getLogger("maitre")
+
+
+class Sources:
+    def __init__(self, ledger: Ledger) -> None:
+        self.failures: dict[str, str] = {}
+        self._ledger = ledger
+        self._configured: dict[str, CostSource] = {}
+        self._seen: Recent[str, bool] = Recent(100_000)  # spares the ledger, which would count them once anyway
+
+    def configure(self, config: Config) -> None:
+        self._configured = load_cost_sources(config)
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_EVERY)
+            await self.collect()
+
+    async def collect(self) -> None:
+        sources = self._configured | cost_sources
+        await asyncio.gather(*(self._collect(name, source) for name, source in sources.items()))
+
+    async def _collect(self, name: str, source: CostSource) -> None:
+        problem = None
+        try:
+            costs = await run_extension(source, patience=_PATIENCE)
+            if not isinstance(costs, list):  # a generator runs its code only now
+                costs = await run_extension(list, costs, patience=_PATIENCE)
+        except ExtensionError as error:
+            costs, problem = [], f"The cost source {name!r} {error}: {error.__cause__}"
+        for cost in costs:
+            try:
+                entry = cost_entry(name, cost, time.time_ns() // 10**6)
+            except ValueError as error:
+                problem = f"The cost source {name!r} gave a cost that was not counted: {error}"
+                continue
+            if not self._seen.get(entry.attempt):
+                self._seen[entry.attempt] = True
+                self._ledger.settle(entry)
+        if problem and problem != self.failures.get(name):
+            log.error("%s", problem)
+        self.failures.pop(name, None)
+        self.failures |= {name: problem} if problem else {}

@@ -1,0 +1,109 @@
+"""The control API's routes for spend, budgets and outside costs."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from maitre.config.schema import parse_budget
+from maitre.core.errors import CallError
+from maitre.core.extensions import Cost
+from maitre.core.labels import parse_name
+from maitre.server.control import Control, checked, read_json
+from maitre.server.trust import Identity
+from maitre.spend import reports
+from maitre.spend.clock import time_of
+from maitre.spend.costs import cost_entry
+from maitre.spend.treasury import Treasury
+from maitre.store import reports as sql
+
+
+class Money:
+    def __init__(self, treasury: Treasury, control: Control) -> None:
+        self._treasury = treasury
+        self._ledger = treasury.ledger
+        control.add("GET /maitre/spend", self._spend)
+        control.add("GET /maitre/ledger", self._entries)
+        control.add("GET /maitre/refusals", self._refusals)
+        control.add("GET /maitre/budgets", self._budgets)
+        control.add("PUT /maitre/budgets/(.+)", self._set_budget)
+        control.add("DELETE /maitre/budgets/(.+)", self._remove_budget)
+        control.add("POST /maitre/costs/(.+)", self._add_costs)
+
+    async def _spend(self, request: web.BaseRequest, identity: Identity) -> object:
+        selection, by = checked(reports.parse_query, request.query, identity.scope, _now())
+        report = await self._ledger.read(lambda db: reports.spend(db, selection, by))
+        return report | {
+            "budgets": await self._states(identity.scope),
+            "unwritten": self._ledger.unwritten if self._ledger.failure else 0,
+        }
+
+    async def _entries(self, request: web.BaseRequest, identity: Identity) -> object:
+        (selection, _), limit = checked(reports.parse_query, request.query, identity.scope, _now()), _limit(request)
+        found = await self._ledger.read(lambda db: sql.entries(db, selection, limit))
+        return {"entries": [reports.entry(entry) for entry in found]}
+
+    async def _refusals(self, request: web.BaseRequest, identity: Identity) -> object:
+        caller, limit = identity.scope or request.query.get("caller") or None, _limit(request)
+        found = await self._ledger.read(lambda db: sql.refusals(db, caller, limit))
+        return {"refusals": [msgspec.structs.asdict(row) | {"at": time_of(row.at)} for row in found]}
+
+    async def _budgets(self, _: web.BaseRequest, identity: Identity) -> object:
+        return {"budgets": await self._states(identity.scope)}
+
+    async def _set_budget(self, request: web.BaseRequest, identity: Identity, name: str) -> object:
+        identity.require_admin("Changing a cap")
+        budget = checked(parse_budget, await read_json(request), checked(parse_name, name))
+        if budget.name != name:
+            raise CallError("invalid_request", "The budget's name differs from the one in the path")
+        await self._treasury.set_budget(name, budget)
+        return (await self._ledger.read(lambda db: reports.budget_states(db, [budget], None, _now())))[0]
+
+    async def _remove_budget(self, _: web.BaseRequest, identity: Identity, name: str) -> object:
+        identity.require_admin("Changing a cap")
+        await self._treasury.set_budget(name, None)
+        return {"name": name, "removed": True}
+
+    async def _add_costs(self, request: web.BaseRequest, identity: Identity, source: str) -> object:
+        """All or none: they count against other callers' caps, and the ledger cannot take them back."""
+        identity.require_admin("Reporting a cost")
+        given = await read_json(request)
+        costs = [checked(_cost, each) for each in (given if isinstance(given, list) else [given])]
+        entries = [checked(cost_entry, checked(parse_name, source), cost, _now()) for cost in costs]
+        for entry in entries:
+            self._ledger.settle(entry)
+        await self._ledger.flush()
+        if failure := self._ledger.failure:
+            raise CallError("store_unavailable", f"{failure}. Report the costs again later: each counts once")
+        return {"costs": len(entries)}
+
+    async def _states(self, caller: str | None) -> list[dict[str, Any]]:
+        budgets, configured = list(self._ledger.budgets.all), list(self._treasury.configured.values())
+        states = await self._ledger.read(lambda db: reports.budget_states(db, budgets, caller, _now()))
+        names = {budget.name for budget in configured}
+        return [state | {"source": "config" if state["name"] in names else "api"} for state in states]
+
+
+def _cost(given: object) -> Cost:
+    if not isinstance(given, dict):
+        raise ValueError("expected a cost, or a list of them")
+    if unknown := given.keys() - set(Cost.__dataclass_fields__):
+        raise ValueError(f"a cost has no field {min(unknown)[:40]!r}")
+    if not given.keys() >= {"id", "usd"}:
+        raise ValueError("a cost needs an id and usd")
+    if given.get("at") is not None:
+        given["at"] = datetime.fromisoformat(str(given["at"]))
+    return Cost(**given)
+
+
+def _limit(request: web.BaseRequest) -> int:
+    text = request.query.get("limit", "100")
+    if not (text.isascii() and text.isdigit() and len(text) < 6 and 0 < int(text) <= sql.MOST_ROWS):
+        raise CallError("invalid_request", f"limit is a number from 1 to {sql.MOST_ROWS}")
+    return int(text)
+
+
+def _now() -> int:
+    return time.time_ns() // 10**6

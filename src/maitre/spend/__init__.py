@@ -1,0 +1,1 @@
+"""Money: prices, budgets and the ledger."""

@@ -1,0 +1,158 @@
+"""One transaction on the ledger: settle attempts, then decide holds against every cap that they fall under."""
+
+import enum
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+from msgspec import Struct, structs
+
+from maitre.core.budget import Account, Balance, Budget, Payer
+from maitre.store import spend as sql
+from maitre.store.spend import Entry, Refusal
+
+_WARN_AT = (80, 100)
+_MOST_REMEMBERED = 20_000
+
+
+class Budgets:
+    """The budgets in force. It never changes, so threads can share it."""
+
+    def __init__(self, budgets: Sequence[Budget]) -> None:
+        self.all = tuple(budgets)
+        self._accounts: dict[Payer, tuple[Account, ...]] = {}
+
+    def accounts(self, payer: Payer) -> tuple[Account, ...]:
+        if (accounts := self._accounts.get(payer)) is None:
+            if len(self._accounts) > _MOST_REMEMBERED:
+                self._accounts = {}
+            accounts = tuple(budget.account(payer.caller, payer.day) for budget in self.all if budget.covers(payer))
+            self._accounts[payer] = accounts
+        return accounts
+
+
+class Lack(enum.Enum):
+    MONEY = enum.auto()  # spend and this hold pass the cap
+    ROOM = enum.auto()  # only other calls' holds are in the way
+
+
+class Shortfall(Struct, frozen=True):
+    lack: Lack
+    account: Account
+    balance: Balance
+
+
+class Alert(Struct, frozen=True):
+    account: Account
+    percent: int
+    spent: int
+
+
+class Batch(Struct):
+    entries: list[Entry] = []
+    refusals: list[Refusal] = []
+    holds: list[Entry] = []
+    asked: list[Account] = []  # whose balances are wanted
+    refused: list[Account] = []  # that have refused a call
+
+
+class Outcome(Struct):
+    shortfalls: list[Shortfall | None] = []  # for each hold; None: it is held
+    balances: dict[Account, Balance] = {}
+    alerts: list[Alert] = []
+
+
+class Book:
+    """Remembers balances between transactions, which is sound while it is the ledger's only writer."""
+
+    def __init__(self) -> None:
+        self._budgets: Budgets | None = None
+        self.recovered = False  # set by whoever sees the first transaction commit
+        self.forget()
+
+    def forget(self) -> None:
+        """After a transaction that failed, its numbers must be read again."""
+        self._balances: dict[Account, Balance] = {}
+        self._alerted: set[tuple[Account, int]] = set()
+
+    def apply(self, db: Connection, budgets: Budgets, batch: Batch) -> Outcome:
+        if budgets is not self._budgets or len(self._balances) > _MOST_REMEMBERED:
+            self._budgets = budgets
+            self.forget()
+        outcome = Outcome()
+        if batch.entries:
+            self._settle(db, budgets, batch.entries, outcome)
+        if not self.recovered:  # what was stored has been replayed, so the holds that are left are a dead gateway's
+            self._settle(db, budgets, sql.holds(db), outcome)
+        if batch.holds:
+            outcome.shortfalls = [self._hold(db, budgets, hold, outcome) for hold in batch.holds]
+            sql.add_holds(db, [hold for hold, short in zip(batch.holds, outcome.shortfalls, strict=True) if not short])
+        if batch.refusals:
+            sql.add_refusals(db, batch.refusals)
+        for account in batch.asked:
+            outcome.balances[account] = self._balance(db, account)
+        for account in batch.refused:  # an enforced cap is seldom reached exactly: its first refusal is its 100%
+            if spent := self._balance(db, account).spent:
+                self._alert(db, Alert(account, 100, spent), outcome)
+        return outcome
+
+    def _settle(self, db: Connection, budgets: Budgets, entries: list[Entry], outcome: Outcome) -> None:
+        earlier = sql.last_entries(db, [entry.attempt for entry in entries])
+        fresh, charged = [], set()
+        for given in entries:
+            entry = _once(given, earlier.get(given.attempt))
+            if entry is None:
+                continue
+            earlier[entry.attempt] = entry
+            fresh.append(entry)
+            if budgets.all and (entry.usd or entry.held):
+                released = 0 if entry.correction else entry.held
+                for account in budgets.accounts(entry.payer):
+                    self._change(db, account, entry.usd or 0, -released, outcome)
+                    charged.add(account)
+        if fresh:
+            sql.append(db, fresh)
+        if held := [entry.attempt for entry in fresh if entry.held]:
+            sql.remove_holds(db, held)
+        for account in charged:
+            spent = self._balances[account].spent
+            for percent in _WARN_AT:
+                if spent and spent * 100 >= account.budget.usd * percent:
+                    self._alert(db, Alert(account, percent, spent), outcome)
+
+    def _hold(self, db: Connection, budgets: Budgets, hold: Entry, outcome: Outcome) -> Shortfall | None:
+        accounts, shortfall = budgets.accounts(hold.payer), None
+        for account in accounts:
+            balance = outcome.balances[account] = self._balance(db, account)
+            if account.budget.enforced:
+                if balance.spent + hold.held > account.budget.usd:
+                    return Shortfall(Lack.MONEY, account, balance)
+                if balance.spent + balance.held + hold.held > account.budget.usd:
+                    shortfall = Shortfall(Lack.ROOM, account, balance)
+        if shortfall is None:
+            for account in accounts:
+                self._change(db, account, 0, hold.held, outcome)
+        return shortfall
+
+    def _balance(self, db: Connection, account: Account) -> Balance:
+        if (balance := self._balances.get(account)) is None:
+            balance = self._balances[account] = sql.balance(db, account)
+        return balance
+
+    def _change(self, db: Connection, account: Account, spent: int, held: int, outcome: Outcome) -> None:
+        before = self._balance(db, account)
+        outcome.balances[account] = self._balances[account] = Balance(before.spent + spent, before.held + held)
+
+    def _alert(self, db: Connection, alert: Alert, outcome: Outcome) -> None:
+        if (alert.account, alert.percent) not in self._alerted:
+            self._alerted.add((alert.account, alert.percent))
+            if sql.claim_alert(db, alert.account, alert.percent):
+                outcome.alerts.append(alert)
+
+
+def _once(entry: Entry, earlier: Entry | None) -> Entry | None:
+    """An attempt settles once. Only a hold that was charged in full can be put right, and only once."""
+    if earlier is None:
+        return entry
+    if earlier.basis != "uncertain" or not earlier.held or entry.basis == "uncertain":
+        return None
+    return structs.replace(entry, correction=1, usd=(entry.usd or 0) - earlier.held, held=earlier.held, calls=0)

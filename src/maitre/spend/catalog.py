@@ -1,0 +1,75 @@
+"""The bundled genai-prices catalog, read into maitre's own prices. Importing it takes a third of a second."""
+
+import re
+from datetime import datetime
+from decimal import Decimal
+
+from genai_prices import types
+from genai_prices.data_snapshot import find_provider_by_id, get_snapshot
+
+from maitre.core.money import DOLLAR
+from maitre.core.price import Price, Rates, Tiers
+from maitre.core.provider import Provider
+
+_PER_MILLION = {
+    "input_mtok": "input",
+    "output_mtok": "output",
+    "cache_read_mtok": "cache_read",
+    "cache_write_mtok": "cache_write",
+    "cache_write_1h_mtok": "cache_write_1h",
+    "output_reasoning_mtok": "reasoning",
+    "input_audio_mtok": "audio_input",
+    "output_audio_mtok": "audio_output",
+}
+_PER_THOUSAND = {
+    "web_searches_kcount": "web_search",
+    "storage_searches_kcount": "file_search",
+    "requests_kcount": "request",
+}
+_SERVICES = get_snapshot().providers
+
+
+def catalog_price(provider: Provider, model: str, when: datetime) -> Price | None:
+    if (found := _find(provider, model)) is None or (tiers := _tiers(found.get_prices(when))) is None:
+        return None
+    variants = {}
+    for variant in found.price_variants or ():
+        if len(variant.when) == 1 and (own := _tiers(found.get_prices(when, variant.when))):
+            variants[next(iter(variant.when.values()))] = own
+    window = found.context_window
+    if window and tiers[-1][0] >= window:  # it has a rate beyond its listed window, so the window can be larger
+        window = None
+    return Price(tiers, variants, window)
+
+
+def _find(provider: Provider, model: str) -> types.ModelInfo | None:
+    """The service is known by its address, else by the provider's name, else by the model's."""
+    services = [service for service in _SERVICES if re.match(service.api_pattern, provider.base_url)]
+    if not services:
+        services = [
+            service for service in _SERVICES if service.model_match and service.model_match.is_match(model.lower())
+        ]
+        if named := find_provider_by_id(_SERVICES, provider.name):
+            services.insert(0, named)
+    return next(filter(None, (service.find_model(model, all_providers=_SERVICES) for service in services)), None)
+
+
+def _tiers(prices: types.ModelPrice) -> Tiers | None:
+    """None for a model that is priced by something other than tokens."""
+    listed = {key: price for key, price in vars(prices).items() if price is not None}
+    if listed and "input_mtok" not in listed:
+        return None
+    starts = {tier.start for price in listed.values() if isinstance(price, types.TieredPrices) for tier in price.tiers}
+    return tuple((above, _rates(listed, above)) for above in sorted({-1, *starts}))
+
+
+def _rates(listed: dict[str, Decimal | types.TieredPrices], above: int) -> Rates:
+    known = {"input": 0, "output": 0}
+    for key, price in listed.items():
+        if isinstance(price, types.TieredPrices):
+            price = next((tier.price for tier in reversed(price.tiers) if tier.start <= above), price.base)
+        if key in _PER_MILLION:
+            known[_PER_MILLION[key]] = round(price * DOLLAR)
+        elif key in _PER_THOUSAND:
+            known[_PER_THOUSAND[key]] = round(price * DOLLAR / 1000)
+    return Rates.of(**known)

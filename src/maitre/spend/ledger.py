@@ -1,0 +1,158 @@
+"""The ledger as the event loop sees it: whatever is asked for during one commit goes together in the next."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any, TypeVar
+
+import msgspec
+
+from maitre.core.budget import Account, Balance
+from maitre.core.home import write_private
+from maitre.spend.book import Alert, Batch, Book, Budgets, Outcome, Shortfall
+from maitre.store.database import Database, StoreError
+from maitre.store.spend import Entry, Refusal
+
+T = TypeVar("T")
+MOST_UNWRITTEN = 500_000  # entries kept in memory while the ledger cannot be written
+_RETRY_AFTER = 0.5
+_MOST_BALANCES = 50_000
+
+log = logging.getLogger("maitre")
+
+
+class Ledger:
+    def __init__(self, database: Database, budgets: Budgets, on_commit: Callable[[list[Alert]], None]) -> None:
+        self.database = database
+        self.budgets = budgets
+        self.balances: dict[Account, Balance] = {}  # as of the last commit
+        self.failure: StoreError | None = None
+        self._on_commit = on_commit
+        self._book = Book()
+        self._spill = database.path.with_suffix(".unwritten.json")
+        self._next = Batch(entries=_read_spill(self._spill))
+        self._verdicts: list[asyncio.Future[Shortfall | None]] = []
+        self._watchers: list[asyncio.Future[None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._wanted = asyncio.Event()
+        self._wanted.set()  # the first commit recovers from the last run
+        self._writing = asyncio.create_task(self._write())
+
+    @property
+    def unwritten(self) -> int:
+        return len(self._next.entries)
+
+    def use(self, budgets: Budgets) -> None:
+        self.budgets, self.balances = budgets, {}
+
+    def settle(self, entry: Entry) -> None:
+        """It is kept until it has been written, however long that takes."""
+        self._next.entries.append(entry)
+        self._wanted.set()
+
+    def audit(self, refusal: Refusal, account: Account | None) -> None:
+        if len(self._next.refusals) < MOST_UNWRITTEN:
+            self._next.refusals.append(refusal)
+        if account:
+            self._next.refused.append(account)
+        self._wanted.set()
+
+    def hold(self, hold: Entry) -> asyncio.Future[Shortfall | None]:
+        """Resolves to None once the hold is on disk. If it is cancelled first, the hold is given back."""
+        self._next.holds.append(hold)
+        self._verdicts.append(verdict := self._loop.create_future())
+        self._wanted.set()
+        return verdict
+
+    async def flush(self, accounts: Iterable[Account] = ()) -> None:
+        """Wait until everything so far is committed and these balances are known, or the commit has failed."""
+        self._next.asked += accounts
+        self._watchers.append(watcher := self._loop.create_future())
+        self._wanted.set()
+        await watcher
+
+    async def read(self, work: Callable[[Connection], T]) -> T:
+        """Read the ledger with every call that has been answered."""
+        await self.flush()
+        return await asyncio.to_thread(self.database.read, work)
+
+    async def close(self) -> None:
+        """What cannot be written is left in a file beside the ledger, for the next start."""
+        await self.flush()
+        if self._next.entries and not self.failure:  # holds that were given back by that commit
+            await self.flush()
+        self._writing.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._writing
+        self.database.close()
+        if self._next.entries:
+            try:
+                write_private(self._spill, msgspec.json.encode(self._next.entries))
+            except OSError as error:
+                log.error("%d ledger entries are lost (%s). Their holds will be charged in full", self.unwritten, error)
+
+    async def _write(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            batch, verdicts, watchers, budgets = self._next, self._verdicts, self._watchers, self.budgets
+            self._next, self._verdicts, self._watchers = Batch(), [], []
+            try:
+                outcome = await self.database.write(functools.partial(self._book.apply, budgets=budgets, batch=batch))
+            except StoreError as error:
+                self._failed(batch, verdicts, error)
+            else:
+                self._committed(batch, verdicts, budgets, outcome)
+            for watcher in watchers:
+                if not watcher.done():
+                    watcher.set_result(None)
+            if self.failure:
+                await asyncio.sleep(0.05)
+
+    def _committed(self, batch: Batch, verdicts: list[asyncio.Future[Any]], budgets: Budgets, outcome: Outcome) -> None:
+        if not self._book.recovered:
+            self._book.recovered = True
+            self._spill.unlink(missing_ok=True)
+        if self.failure:
+            log.info("The ledger can be written again, and nothing was lost")
+            self.failure = None
+        if len(self.balances) > _MOST_BALANCES:
+            self.balances = {}
+        if budgets is self.budgets:
+            self.balances |= outcome.balances
+        for hold, verdict, shortfall in zip(batch.holds, verdicts, outcome.shortfalls, strict=True):
+            if not verdict.done():
+                verdict.set_result(shortfall)
+            elif shortfall is None:
+                self.settle(unsent(hold))
+        self._on_commit(outcome.alerts)
+
+    def _failed(self, batch: Batch, verdicts: list[asyncio.Future[Any]], error: StoreError) -> None:
+        if not self.failure:
+            log.error("%s", error)
+        self.failure = error
+        self._book.forget()
+        self._next.entries[:0] = batch.entries
+        self._next.refusals[:0] = batch.refusals
+        for verdict in verdicts:
+            if not verdict.done():
+                verdict.set_exception(StoreError(f"The call was not sent, as it could not be recorded. {error}"))
+        self._loop.call_later(_RETRY_AFTER, self._wanted.set)
+
+
+def unsent(hold: Entry) -> Entry:
+    """The settlement of a hold whose call was never sent."""
+    return msgspec.structs.replace(hold, basis="billed", usd=0, calls=0)
+
+
+def _read_spill(path: Path) -> list[Entry]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=list[Entry])
+    except FileNotFoundError:
+        return []
+    except (OSError, msgspec.DecodeError) as error:
+        raise StoreError(f"{path} cannot be read: {error}. Move it away to go on without its entries") from None

@@ -1,0 +1,63 @@
+"""The price of a model at a provider: the operator's, else the catalog's."""
+
+import asyncio
+import importlib
+import time
+from datetime import UTC, datetime
+
+from msgspec import structs
+
+from maitre.config.schema import PriceTable
+from maitre.core.patterns import matches
+from maitre.core.price import Price, Rates
+from maitre.core.provider import Provider
+from maitre.spend.ceilings import ceiling
+
+FREE = Price(((-1, Rates.of(0, 0)),), configured=True)
+_MOST_REMEMBERED = 1000
+
+
+class Prices:
+    """Answers are kept for the rest of the minute, since some prices change with the date or the hour."""
+
+    def __init__(self, tables: dict[str, PriceTable]) -> None:
+        self._tables = tables
+        self._known: dict[tuple[str, str], Price | None] = {}
+        self._minute = 0
+        self._catalog_loaded = False
+
+    async def find(self, provider: Provider, model: str) -> Price | None:
+        """None: nobody knows."""
+        key, minute = (provider.name, model), int(time.time()) // 60
+        if minute != self._minute or len(self._known) > _MOST_REMEMBERED:
+            self._known, self._minute = {}, minute
+        if key in self._known:
+            return self._known[key]
+        price = self._known[key] = await self._look_up(provider, model)
+        return price
+
+    async def _look_up(self, provider: Provider, model: str) -> Price | None:
+        table = self._table(f"{provider.name}/{model}") or self._table(model)
+        if provider.self_hosted:
+            return _configured(table, None, model) if table else FREE
+        if not self._catalog_loaded:
+            await asyncio.to_thread(importlib.import_module, "maitre.spend.catalog")
+            self._catalog_loaded = True
+        from maitre.spend.catalog import catalog_price
+
+        listed = catalog_price(provider, model, datetime.now(UTC))
+        if table:
+            return _configured(table, listed, model)
+        return listed and structs.replace(listed, max_output=ceiling(model))
+
+    def _table(self, name: str) -> PriceTable | None:
+        patterns = (table for pattern, table in self._tables.items() if matches(pattern, name))
+        return self._tables.get(name) or next(patterns, None)
+
+
+def _configured(table: PriceTable, listed: Price | None, model: str) -> Price:
+    tiers = tuple(
+        sorted([(-1, table.rates()), *((tier.above, tier.rates()) for tier in table.long_context)], key=lambda t: t[0])
+    )
+    window = table.context_window or (listed.context_window if listed else None)
+    return Price(tiers, {}, window, table.max_output or (ceiling(model) if listed else None), configured=True)

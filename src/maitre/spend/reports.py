@@ -1,0 +1,114 @@
+"""Spend, budgets and ledger entries as the API gives them. Amounts are decimal text."""
+
+import re
+from collections.abc import Mapping
+from datetime import date, datetime
+from sqlite3 import Connection
+from typing import Any
+
+from msgspec import structs
+
+from maitre.core.budget import Balance, Budget
+from maitre.core.errors import suggest
+from maitre.core.labels import one_of, parse_name
+from maitre.core.money import usd_text
+from maitre.core.patterns import matches
+from maitre.core.units import parse_duration
+from maitre.spend.clock import day_of, milliseconds_of, time_of
+from maitre.store import reports as sql
+from maitre.store.reports import DIMENSIONS, MOST_ROWS, Selection
+from maitre.store.spend import Entry, balances
+
+_AMOUNTS = {
+    "usd": "real_usd",
+    "estimated": "estimated_usd",
+    "uncertain": "uncertain_usd",
+    "subscription_value": "subscription_value_usd",
+    "cache_savings": "savings_usd",
+    "held": "held_usd",
+}
+_TOKENS = ("input", "output", "cache_read", "cache_write", "reasoning")
+_MOST_CALLERS = 100
+
+
+def parse_query(query: Mapping[str, str], caller: str | None, now_ms: int) -> tuple[Selection, tuple[str, ...]]:
+    """What a report is of, and what it is grouped by."""
+    known = (*DIMENSIONS, "since", "until", "by", "limit")
+    given = {name: text for name, text in query.items() if text}
+    for name in given.keys() - set(known):
+        raise ValueError(f"Unknown parameter {name[:40]!r}; {suggest(name, known)}")
+    by = tuple(dict.fromkeys(one_of(*DIMENSIONS)(name.strip()) for name in given.get("by", "caller").split(",")))
+    patterns = {name: parse_name(given[name]) for name in DIMENSIONS if name in given}
+    first_day, since_ms = _start(given["since"], now_ms) if "since" in given else ("", None)
+    try:
+        last_day = str(date.fromisoformat(given["until"])) if "until" in given else "~"
+    except ValueError:
+        raise ValueError("until is a day, such as 2026-12-31") from None
+    return Selection(patterns, first_day, last_day, since_ms, caller), by
+
+
+def _start(text: str, now_ms: int) -> tuple[str, int | None]:
+    today = day_of(now_ms)
+    text = {"today": today, "month": today[:7]}.get(text, text)
+    try:
+        if re.fullmatch(r"\d{4}-\d\d(-\d\d)?", text):
+            return str(date.fromisoformat((text + "-01")[:10])), None
+        if days := re.fullmatch(r"([1-9]\d{0,3})d", text):  # whole days, today included
+            return day_of(now_ms - (int(days[1]) - 1) * 86_400_000), None
+        if re.match(r"\d{4}-", text):
+            moment = milliseconds_of(datetime.fromisoformat(re.sub(r"(:\d\d(\.\d+)?) (\d\d:\d\d)$", r"\1+\3", text)))
+        else:
+            seconds = parse_duration(text)
+            moment = round(seconds * 1000) if seconds > 1e9 else now_ms - round(seconds * 1000)
+        return day_of(moment), moment
+    except (ValueError, OverflowError):
+        raise ValueError("since is a day (2026-12-01), a time, a duration (7d, 2h), today or month") from None
+
+
+def spend(db: Connection, selection: Selection, by: tuple[str, ...]) -> dict[str, Any]:
+    rows = sql.sums(db, selection, by)
+    complete = len(rows) <= MOST_ROWS
+    rows = sorted(rows[:MOST_ROWS], key=lambda row: row.get("day", ""))
+    total = sql.sums(db, selection, ())[0] | {"held": sql.held(db, selection)}
+    return _shown(total) | {"by": by, "rows": [_shown(row) for row in rows], "complete": complete}
+
+
+def entry(row: Entry) -> dict[str, Any]:
+    shown = _shown(structs.asdict(row))
+    return shown | {"at": time_of(row.at), "correction": bool(row.correction), "flags": row.flags.split()}
+
+
+def budget_states(db: Connection, budgets: list[Budget], caller: str | None, now_ms: int) -> list[dict[str, Any]]:
+    """With `caller`, only the budgets that can apply to it, and under `each` only its own account."""
+    states = []
+    for budget in budgets:
+        if caller is None or matches(budget.caller, caller):
+            account = budget.account(caller, day_of(now_ms))
+            callers = sorted(balances(db, account).items(), key=lambda item: -item[1].spent)
+            total = Balance(sum(each.spent for _, each in callers), sum(each.held for _, each in callers))
+            state = structs.asdict(budget) | {"usd": usd_text(budget.usd), "resets": account.resets}
+            state |= _state(budget, callers[0][1] if budget.each and callers else total)
+            if budget.each:
+                state["callers"] = [{"caller": name} | _state(budget, each) for name, each in callers[:_MOST_CALLERS]]
+            states.append(state)
+    return states
+
+
+def _state(budget: Budget, balance: Balance) -> dict[str, str]:
+    state = "exhausted" if balance.spent >= budget.usd else "warning" if balance.spent * 5 >= budget.usd * 4 else "ok"
+    amounts = {
+        "spent_usd": balance.spent,
+        "held_usd": balance.held,
+        "remaining_usd": max(0, budget.usd - balance.spent),
+    }
+    return {name: usd_text(amount) for name, amount in amounts.items()} | {"state": state}
+
+
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    shown = {}
+    for name, value in row.items():
+        if name in _AMOUNTS:
+            shown[_AMOUNTS[name]] = None if value is None else usd_text(value)
+        else:
+            shown[f"{name}_tokens" if name in _TOKENS else name] = None if value == "" else value
+    return shown

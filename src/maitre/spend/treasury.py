@@ -1,0 +1,59 @@
+"""The gateway's money: its prices, the budgets in force, the ledger, and the calls that wait for a settlement."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from maitre.config.schema import File
+from maitre.core.budget import Budget
+from maitre.core.errors import CallError, suggest
+from maitre.spend.book import Alert, Budgets
+from maitre.spend.claims import Claims
+from maitre.spend.ledger import Ledger
+from maitre.spend.prices import Prices
+from maitre.store import spend as sql
+from maitre.store.database import Database
+
+
+class Treasury:
+    def __init__(self, path: Path, file: File, on_alert: Callable[[Alert], None]) -> None:
+        database = Database(path)
+        self.claims = Claims()
+        self._on_alert = on_alert
+        self.set_at_run_time = {budget.name: budget for budget in database.read(sql.budgets)}
+        self.ledger = Ledger(database, Budgets(()), self._committed)
+        self.configure(file)
+
+    def configure(self, file: File) -> None:
+        self.prices = Prices(file.prices)
+        self.configured = {budget.name: budget for budget in file.budgets}
+        self._gather()
+
+    async def set_budget(self, name: str, budget: Budget | None) -> None:
+        """Set a cap that survives a restart, or with None remove it."""
+        if name in self.configured and not (budget is None and name in self.set_at_run_time):
+            raise CallError("invalid_request", f"Budget {name!r} is set in maitre.toml; change it there")
+        if budget is None and name not in self.set_at_run_time:
+            raise CallError("not_found", f"There is no budget {name!r}; {suggest(name, self.set_at_run_time)}")
+        await asyncio.shield(self._store(name, budget))  # what is stored must also come into force
+
+    def review_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self._committed, [])
+
+    async def _store(self, name: str, budget: Budget | None) -> None:
+        await self.ledger.database.write(functools.partial(sql.set_budget, name=name, budget=budget))
+        self.set_at_run_time.pop(name, None)
+        self.set_at_run_time |= {name: budget} if budget else {}
+        self._gather()
+
+    def _gather(self) -> None:
+        budgets = (*self.configured.values(), *self.set_at_run_time.values())
+        if budgets != self.ledger.budgets.all:
+            self.ledger.use(Budgets(budgets))
+            self.review_soon()
+
+    def _committed(self, alerts: list[Alert]) -> None:
+        self.claims.review(self.ledger.balances)
+        for alert in alerts:
+            self._on_alert(alert)

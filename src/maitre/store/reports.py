@@ -1,0 +1,64 @@
+"""The SQL that reads spend.db for people."""
+
+from sqlite3 import Connection
+from typing import Any
+
+from msgspec import Struct
+
+from maitre.core.budget import SCOPES
+from maitre.core.patterns import matches
+from maitre.store.spend import MEASURES, Entry, Refusal, holds, matching
+
+DIMENSIONS = (*SCOPES, "session", "intent", "day")
+MOST_ROWS = 10_000
+
+
+class Selection(Struct, frozen=True):
+    patterns: dict[str, str] = {}  # by dimension
+    first_day: str = ""
+    last_day: str = "~"
+    since_ms: int | None = None  # for a start inside a day
+    caller: str | None = None  # exactly this one's, whatever the patterns say
+
+    def where(self) -> tuple[str, list[str | int]]:
+        where, values = matching(self.patterns, self.first_day, self.last_day + "~")
+        for condition, value in (("caller = ?", self.caller), ("at >= ?", self.since_ms)):
+            if value is not None:
+                where, values = f"{where} AND {condition}", [*values, value]
+        return where, values
+
+
+def sums(db: Connection, selection: Selection, by: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Days in order, and anything else dearest first. With no `by`, the one row of totals."""
+    where, values = selection.where()
+    if selection.since_ms is None:
+        source = f"totals WHERE by_session = {int('session' in by or 'session' in selection.patterns)} AND {where}"
+        measures = list(MEASURES)
+    else:
+        source, measures = f"ledger WHERE {where}", list(MEASURES.values())
+    columns = [*by, *(f"coalesce(sum({measure}), 0)" for measure in measures)]
+    order = ["day DESC"] * ("day" in by) + [f"{len(by) + 1} DESC", *by]
+    grouping = f"GROUP BY {', '.join(by)} ORDER BY {', '.join(order)} LIMIT {MOST_ROWS + 1}" if by else ""
+    rows = db.execute(f"SELECT {', '.join(columns)} FROM {source} {grouping}", values)
+    return [dict(zip((*by, *MEASURES), row, strict=True)) for row in rows]
+
+
+def held(db: Connection, selection: Selection) -> int:
+    return sum(
+        hold.held
+        for hold in holds(db)
+        if selection.first_day <= hold.day <= selection.last_day
+        and selection.caller in (None, hold.caller)
+        and all(matches(pattern, getattr(hold, name)) for name, pattern in selection.patterns.items())
+    )
+
+
+def entries(db: Connection, selection: Selection, limit: int) -> list[Entry]:
+    where, values = selection.where()
+    query = f"SELECT * FROM ledger WHERE {where} ORDER BY rowid DESC LIMIT ?"
+    return [Entry(*row) for row in db.execute(query, [*values, limit])]
+
+
+def refusals(db: Connection, caller: str | None, limit: int) -> list[Refusal]:
+    query = "SELECT * FROM refusals WHERE caller = coalesce(?, caller) ORDER BY rowid DESC LIMIT ?"
+    return [Refusal(*row) for row in db.execute(query, (caller, limit))]
