@@ -1,9 +1,9 @@
-# Every target sets up what it needs. PYTHON chooses the interpreter; ARGS goes to pytest or the proxy benchmark.
+# Every target sets up what it needs. PYTHON chooses the interpreter; ARGS goes to pytest or the benchmark.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-warmth
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo
@@ -20,6 +20,10 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.proxy $(ARGS)
 	$(BIN)/python -m benchmarks.scheduler
+	$(BIN)/python -m benchmarks.ledger
+
+bench-warmth: $(READY)
+	$(BIN)/python -m benchmarks.warmth $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks import servers
+from benchmarks.ledger import fill_ledger
 from devtools.servers import Server
 
 SIZES = {"1 KB": 1_000, "200 KB": 200_000}
@@ -43,6 +44,7 @@ end
 
 
 WARM = partial(servers.maitre, "[queues.bench]\nslots = 64\nwarm = true\n")
+BUDGET = 'self_hosted = false\n[queues.bench]\nslots = 64\n[[budgets]]\nusd = 1000000\nper = "month"\n'
 WARM_TARGETS = Targets({"1 KB": 0.6, "200 KB": 0.5})
 
 CONTENDERS = [
@@ -57,5 +59,9 @@ CONTENDERS = [
     ),
     Contender("maitre-warm", WARM, targets=WARM_TARGETS, lua=sessions(64)),
     Contender("maitre-warm-one-offs", WARM, targets=WARM_TARGETS, lua=sessions(10**9)),
+    Contender("maitre-budget", partial(servers.maitre, BUDGET), targets=Targets({"1 KB": 0.6})),
+    Contender(
+        "maitre-budget-1M-rows", partial(servers.maitre, BUDGET, prepare=fill_ledger), targets=Targets({"1 KB": 0.6})
+    ),
     Contender("litellm", servers.litellm, headers={"Authorization": f"Bearer {servers.LITELLM_KEY}"}),
 ]

@@ -5,7 +5,7 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from string import Template
@@ -98,10 +98,12 @@ def bare_proxy(loop_name: str, upstream: str) -> Iterator[Server]:
         yield Server(f"http://127.0.0.1:{port}", process, home)
 
 
-def maitre(config_text: str, upstream: str) -> AbstractContextManager[Server]:
+def maitre(
+    config_text: str, upstream: str, prepare: Callable[[Path], None] | None = None
+) -> AbstractContextManager[Server]:
     """`config_text` follows a provider named `bench`, and can set up the queue of that name."""
     provider = f'[providers.bench]\nbase_url = "{upstream}/v1"\n'
-    return gateway(provider + config_text, command=[*PROXY_CORE, *MAITRE])
+    return gateway(provider + config_text, command=[*PROXY_CORE, *MAITRE], prepare=prepare)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def running(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `command` in the folder `home`, which also gets its output, and yield once it is `ready`."""
     log = home / LOG_NAME
-    with log.open("wb") as output:
+    with log.open("ab") as output:
         process = subprocess.Popen(
             command, cwd=home, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
         )

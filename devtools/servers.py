@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,17 +70,26 @@ def ollama(layers: int | None = 3, *, debug: bool = False) -> Iterator[Server]:
 
 @contextmanager
 def gateway(
-    config_text: str | None = None, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0
+    config_text: str | None = None,
+    *args: str,
+    command: Sequence[str | Path] = MAITRE,
+    port: int = 0,
+    prepare: Callable[[Path], None] | None = None,
 ) -> Iterator[Server]:
     """`maitre serve ARGS`, with `config_text` as its maitre.toml. `command` is how to run maitre."""
     with scratch_folder() as home:
         if config_text is not None:
             (home / "maitre.toml").write_text(config_text)
-        serve = [*command, "serve", "--listen", f"127.0.0.1:{port}", *args]
-        announcement = home / "gateway.json"
+        if prepare:
+            prepare(home)
+        with gateway_at(home, *args, command=command, port=port) as server:
+            yield server
 
-        def announced() -> bool:
-            return announcement.exists() and announcement.stat().st_size > 0
 
-        with running(serve, home, announced, at_home(home)) as process:
-            yield Server(json.loads(announcement.read_text())["url"], process, home)
+@contextmanager
+def gateway_at(home: Path, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0) -> Iterator[Server]:
+    serve = [*command, "serve", "--listen", f"127.0.0.1:{port}", *args]
+    announcement = home / "gateway.json"
+    announcement.unlink(missing_ok=True)  # a gateway that was killed leaves it
+    with running(serve, home, announcement.exists, at_home(home)) as process:
+        yield Server(json.loads(announcement.read_text())["url"], process, home)

@@ -39,11 +39,11 @@ async def serve():
 
             async def start(config=None, *args):
                 server = await asyncio.to_thread(stack.enter_context, servers.gateway(config, *args))
-                started.append(Gateway(server, http))
+                started.append(Gateway(server, http, stack))
                 return started[-1]
 
             yield start
-        outputs = [gateway.output() for gateway in started]
+        outputs = [gateway.output() for gateway in started if not gateway.may_trace]
         await asyncio.to_thread(stack.close)
     assert not [output for output in outputs if "Traceback" in output]
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from yarl import URL
 
-from devtools.servers import MAITRE, at_home
+from devtools.processes import stop
+from devtools.servers import MAITRE, at_home, gateway_at
 from tests.standin import CHAT
 
 
@@ -56,9 +57,18 @@ class Answer:
 
 
 class Gateway:
-    def __init__(self, server, http):
+    def __init__(self, server, http, stack):
         self.url, self.home, self.process, self.output = server.url, server.home, server.process, server.output
-        self.http = http
+        self.http, self._stack, self.may_trace = http, stack, False
+
+    async def restart(self):
+        await asyncio.to_thread(stop, self.process)
+        server = await asyncio.to_thread(self._stack.enter_context, gateway_at(self.home))
+        self.url, self.process = server.url, server.process
+
+    def expect_traceback(self):
+        self.may_trace = True
+        return self.output()
 
     async def request(self, method, path, **options):
         async with self.http.request(

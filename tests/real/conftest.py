@@ -1,5 +1,5 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -35,6 +35,13 @@ def llama():
     # Without the prompt cache, the same call always gives the same text and the same token counts.
     flags = ["--parallel", "1", "--no-cache-prompt", "--threads", "1", "--embeddings", "--pooling", "mean"]
     yield from started(servers.llama_server(*flags))
+
+
+@pytest.fixture
+def llama_with():
+    """Starts a llama.cpp with the given flags, on one thread, since other tests run beside it."""
+    with ExitStack() as stack:
+        yield lambda *flags: stack.enter_context(contextmanager(started)(servers.llama_server("-t", "1", *flags)))
 
 
 @pytest.fixture(scope="module")

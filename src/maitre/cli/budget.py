@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import typer
 
-from maitre.cli.output import JsonFlag, dollars, print_json, print_table, printable, started
+from maitre.cli.output import JsonFlag, dollars, fetch, print_json, print_table, printable, started
 from maitre.core.budget import SCOPES
 from maitre.core.errors import MaitreError
 
@@ -16,8 +16,7 @@ Pattern = Annotated[str, typer.Option(metavar="PATTERN")]
 @app.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """Show every budget and how much of it is spent."""
-    with started() as api:
-        found = api.call("GET", "/maitre/budgets")
+    found = fetch("budgets")
     if as_json:
         print_json(found)
     elif found["budgets"]:

@@ -4,7 +4,8 @@ import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from urllib.parse import urlencode
 
 import typer
 
@@ -48,6 +49,13 @@ def started() -> Iterator["Api"]:
     run = begin("cli")
     with run.connection.socket if run.connection else contextlib.nullcontext():
         yield Api(run.address)
+
+
+def fetch(path: str, **query: object) -> Any:
+    with started() as api:
+        return api.call(
+            "GET", f"/maitre/{path}?{urlencode({name: v for name, v in query.items() if v}, errors='replace')}"
+        )
 
 
 def dollars(text: str | None) -> str:

@@ -4,27 +4,21 @@ import csv
 import sys
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlencode
 
 import typer
 
 from maitre.cli.budget import print_budgets
-from maitre.cli.output import JsonFlag, dollars, print_json, print_table, printable, started, warn
+from maitre.cli.output import JsonFlag, dollars, fetch, print_json, print_table, printable, warn
+from maitre.cli.reconcile import reconcile
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home
 
 app = typer.Typer()
+app.command()(reconcile)
 Pattern = Annotated[str | None, typer.Option(metavar="PATTERN")]
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=10_000, help="How many of the latest.")]
 _FIGURES = ("real_usd", "subscription_value_usd", "savings_usd", "estimated_usd", "uncertain_usd", "calls", "unpriced")
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
-
-
-def fetch(path: str, **query: object) -> Any:
-    with started() as api:
-        return api.call(
-            "GET", f"/maitre/{path}?{urlencode({name: v for name, v in query.items() if v}, errors='replace')}"
-        )
 
 
 @app.callback(invoke_without_command=True)

@@ -70,6 +70,9 @@ def resolve(file: File, inherited: Inherited, folder: Path) -> Config:
         queue = queue or shared.setdefault(endpoint, endpoint if name in file.queues or name in bases else name)
         providers[name] = _provider(name, file.providers[name], queue, folder)
     addresses = shared | matched | {name: provider.queue for name, provider in providers.items()}
+    addresses = {
+        name: queue for name, url in inherited.urls.items() if (queue := addresses.get(normalise(url)))
+    } | addresses
     queues = {}
     for name in dict.fromkeys([*file.queues, *bases, *(provider.queue for provider in providers.values())]):
         members = tuple(provider for provider in providers.values() if provider.queue == name)

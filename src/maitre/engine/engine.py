@@ -71,7 +71,12 @@ class Engine:
         ticket = self.identifier.ticket(request, choice, warm=queue.scheduler.settings.warm)
         purse = Purse(self.treasury, dispatch, ticket, await self.treasury.prices.find(provider, choice.model or ""))
         await self._admission.admit(purse)
-        return await Passage(dispatch, ticket, purse, queue, survey).run(sink)
+        passage = Passage(dispatch, ticket, purse, queue, survey)
+        try:
+            return await passage.run(sink)
+        finally:
+            if passage.result:
+                self.identifier.served(request, ticket)
 
     async def _route(self, request: Request) -> Choice:
         body = request.body

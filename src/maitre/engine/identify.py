@@ -26,7 +26,7 @@ class Identifier:
     def __init__(self) -> None:
         self.ranks: Recent[tuple[str, str | None], Rank] = Recent(_REMEMBERED)  # by session and caller
         self._recogniser = Recogniser()
-        self._latest: Recent[str, str] = Recent(_REMEMBERED)  # the session that last called in each run
+        self._latest: Recent[str, str] = Recent(_REMEMBERED)  # the session last served in each run
         self._starters: Recent[str, str] = Recent(_REMEMBERED)  # the session that started each nested run
 
     def ticket(self, request: Request, choice: Choice, *, warm: bool) -> Ticket:
@@ -47,7 +47,7 @@ class Identifier:
             role,
             labels.group,
             session,
-            labels.parent and self._parent(labels.parent, session),
+            labels.parent and self._parent(labels.parent),
             recognised,
             choice.model,
             len(body.data),
@@ -55,12 +55,15 @@ class Identifier:
             labels.max_wait,
         )
 
-    def _parent(self, parent: str, session: str | None) -> str:
+    def served(self, request: Request, ticket: Ticket) -> None:
+        run = request.labels.parent
+        if run and ticket.session and run.startswith(RUN_PREFIX):
+            self._latest[run] = ticket.session
+
+    def _parent(self, parent: str) -> str:
         """A nested run is named OUTER.INNER. Its parent is the session that was at work in the outer run."""
         if not parent.startswith(RUN_PREFIX):
             return parent
-        if session:
-            self._latest[parent] = session
         outer = parent.rpartition(".")[0]
         if starter := outer and (self._starters.get(parent) or self._latest.get(outer)):
             self._starters[parent] = starter

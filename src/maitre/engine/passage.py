@@ -17,7 +17,7 @@ from maitre.scheduling import messages as m
 
 
 class Passage:
-    __slots__ = ("_allowance", "_dispatch", "_purse", "_queue", "_result", "_survey", "_ticket")
+    __slots__ = ("_allowance", "_dispatch", "_purse", "_queue", "_survey", "_ticket", "result")
 
     def __init__(self, dispatch: Dispatch, ticket: m.Ticket, purse: Purse, queue: Queue, survey: Survey) -> None:
         self._dispatch = dispatch
@@ -26,7 +26,7 @@ class Passage:
         self._queue = queue
         self._survey = survey
         self._allowance = Allowance(dispatch.choice.provider, dispatch.request.tried)
-        self._result: m.Result | None = None  # of the attempt that has the slot, once it was sent
+        self.result: m.Result | None = None  # of the attempt that has the slot, once it was sent
 
     async def run(self, sink: Sink) -> Reply:
         """However it ends, the purse is closed and one `Leave` tells the queue, so nothing stays held."""
@@ -36,7 +36,7 @@ class Passage:
         try:
             while True:
                 self._survey.watch_facts()
-                events, pause, self._result = [*pause, entry], [], None
+                events, pause, self.result = [*pause, entry], [], None
                 waited = await queue.wait(id, *events)
                 if not await self._purse.hold(self._resume):  # the grant was provisional
                     entry = m.Requeue(id, delay=math.inf)
@@ -45,10 +45,10 @@ class Passage:
                 pause = [step.pause] if step.pause else []
                 if not step.retry:
                     return reply
-                entry = m.Requeue(id, self._result, alone=step.alone)
+                entry = m.Requeue(id, self.result, alone=step.alone)
         finally:
             self._purse.close()
-            queue.send(*pause, m.Leave(id, self._result))
+            queue.send(*pause, m.Leave(id, self.result))
 
     def _resume(self) -> None:
         self._queue.send(m.Resume(self._ticket.id))
@@ -72,7 +72,7 @@ class Passage:
             raise
         finally:
             charged = self._purse.settle(attempt, left=left, retried=step.retry)
-            result = self._result = attempt.result(left=left)
+            result = self.result = attempt.result(left=left)
             if swapper and result and result.answered:
                 swapper.after(ticket, result.usage, queue.scheduler.estimates.input(ticket))
         if not reply.is_stream and charged.usd is not None:

@@ -61,8 +61,10 @@ class _Level:
     def __init__(self) -> None:
         self.lines: dict[str, dict[Lane, list[Waiter]]] = {}
         self.heads: dict[Lane, list[_Head]] = {}
+        self.size = 0
 
     def add(self, caller: str, waiter: Waiter) -> None:
+        self.size += 1
         line = self.lines.setdefault(caller, {}).setdefault(waiter.lane, [])
         if line and line[0].number < waiter.number:
             insort(line, waiter, key=_NUMBER)
@@ -74,6 +76,7 @@ class _Level:
 
     def remove(self, caller: str, waiter: Waiter, next_turn: int | None) -> None:
         """With `next_turn` the caller was served, and goes behind the others with its later calls."""
+        self.size -= 1
         lanes = self.lines[caller]
         line = lanes[waiter.lane]
         index = bisect_left(line, waiter.number, key=_NUMBER)
@@ -133,9 +136,14 @@ class Order:
         self.standing.counter += 1
         return self.standing.counter
 
-    @property
-    def most_urgent(self) -> int:
-        return self._priorities[0]
+    def most_urgent(self, besides: str | None) -> int | None:
+        """The first priority at which a call of some other session waits."""
+        own = self.by_session.get(besides or "", ())
+        for priority in self._priorities:
+            size = self._levels[priority].size
+            if size > len(own) or size > sum(self.priority(waiter.ticket) == priority for waiter in own):
+                return priority
+        return None
 
     def priority(self, ticket: Ticket) -> int:
         """The priority that counts here: under `fifo` all are equal."""
@@ -182,7 +190,7 @@ class Order:
             for priority in self._aged(now):
                 waiter = self._firsts(priority, now)[0]
                 if can_go(waiter):
-                    return waiter, priority != self.most_urgent
+                    return waiter, priority != self._priorities[0]
         for priority in self._priorities:
             for waiter in self._firsts(priority, now):
                 if can_go(waiter):

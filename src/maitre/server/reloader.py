@@ -73,7 +73,11 @@ class Reloader:
         return config
 
     def _parse(self, texts: Texts) -> Config:
-        check_extensions(config := self._source.parse(texts))
+        config = self._source.parse(texts)
+        try:
+            check_extensions(config)
+        except ConfigError as error:
+            raise ConfigError(f"{self._source.path}: {error}") from error
         return config
 
     def _keep(self) -> None:

@@ -1,0 +1,78 @@
+"""Token counts and slots on a real llama.cpp."""
+
+import asyncio
+import json
+import re
+
+import pytest
+
+from maitre.client.agents import Workload, run_agents
+from tests.harness import chat, command
+from tests.money.paid import entries
+from tests.standin import CHAT, MESSAGES, RESPONSES
+
+ONE_SLOT = ("-np", "1", "--cache-ram", "0")
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+async def test_agents_on_one_slot_read_little_more_than_one_after_another(serve, llama_with, labelled):
+    llama = llama_with(*ONE_SLOT)
+    gateway = await serve(None, "--upstream", llama.url)
+    work = Workload("tiny", agents=3, turns=4, labelled=labelled)
+    least = (await asyncio.to_thread(run_agents, llama.url + CHAT, work, together=False)).tokens_read
+    assert (await asyncio.to_thread(run_agents, gateway.url + CHAT, work)).tokens_read <= 1.15 * least
+    assert (await gateway.queue())["cache_hit_rate"] > 0.6
+
+
+async def test_with_swap_agents_take_turns_and_stay_warm(serve, llama_with, home):
+    llama = llama_with(*ONE_SLOT, "--slot-save-path", str(home))
+    gateway = await serve(None, "--upstream", llama.url)
+    await gateway.until_queue(lambda queue: queue["swapping"])
+    outcome = await asyncio.to_thread(run_agents, gateway.url + CHAT, Workload("tiny", 3, 4, 600))
+    assert outcome.tokens_reread < 100
+    assert (await gateway.queue())["switches"] >= 6
+
+
+async def test_bench_shows_the_waste(llama_with, home):
+    llama = llama_with(*ONE_SLOT)
+    ran = await command(
+        home, "bench", "--upstream", llama.url, "--agents", 3, "--turns", 3, "--prompt-tokens", 900, "--json"
+    )
+    figures = json.loads(ran.stdout)
+    assert figures["direct"]["tokens_reread"] > 4000 > figures["maitre"]["tokens_reread"]
+    assert "--slot-save-path" in str(figures["advice"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_w4_calls_that_each_fit_alone_all_succeed(serve, llama_with, stream):
+    gateway = await serve(None, "--upstream", llama_with("-c", "512").url)
+    await gateway.until_queue(lambda queue: queue["slots"] == 4)
+    for text in ("list of the file data ", "1234 "):  # the second has many more tokens than its size suggests
+        bodies = [chat(f"{n} {text * 60}", max_tokens=30, ignore_eos=True, stream=stream) for n in range(4)]
+        answers = await asyncio.gather(*(gateway.call(body=body) for body in bodies))
+        assert [(answer.status, b'"error"' in answer.raw) for answer in answers] == [(200, False)] * 4
+
+
+async def test_a_burst_of_streams_needs_no_retry_and_keeps_its_timings(serve, llama_with):
+    gateway = await serve(None, "--upstream", llama_with().url)
+    await gateway.until_queue(lambda queue: queue["slots"] == 4)
+    answers = await asyncio.gather(*(gateway.call(body=chat(str(n), max_tokens=3, stream=True)) for n in range(60)))
+    assert all(b'"timings"' in answer.raw and answer.raw.endswith(b"[DONE]\n\n") for answer in answers)
+
+
+async def test_the_ledgers_tokens_are_the_servers_own(serve, llama_with):
+    llama = llama_with(*ONE_SLOT)
+    gateway = await serve("[prices.m]\ninput = 1\noutput = 2\n[[budgets]]\nusd = 5", "--upstream", llama.url)
+    await gateway.until_queue(lambda queue: queue["server"])
+    said = chat("What is the capital of France?", max_tokens=7)
+    bodies = {CHAT: said, MESSAGES: said, "/v1/completions": {"model": "m", "prompt": "Paris is", "max_tokens": 6}}
+    bodies[RESPONSES] = {"model": "m", "input": "Name a colour", "max_output_tokens": 5}
+    calls = [(path, body | {"stream": stream}) for path, body in bodies.items() for stream in (False, True)]
+    calls.append((CHAT, said | {"stream": True, "stream_options": {"include_usage": True}}))
+    for path, body in calls:
+        assert (await gateway.call(path=path, body=body)).status == 200
+    logged = [int(count) for count in re.findall(r"eval time =.*?/ +(\d+) tokens", llama.output())]
+    ledger = await entries(gateway)
+    counts = [(entry["input_tokens"] - entry["cache_read_tokens"], entry["output_tokens"]) for entry in ledger]
+    assert counts == list(zip(logged[::2], logged[1::2], strict=True))
+    assert (len(ledger), {entry["basis"] for entry in ledger}) == (len(calls), {"billed"})
