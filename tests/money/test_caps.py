@@ -97,10 +97,11 @@ async def test_with_no_cap_and_no_ceiling_the_default_is_held_sent_and_flagged(s
 
 
 async def test_m4_a_prompt_above_a_long_context_tier_is_held_at_that_tier(serve, provider):
-    gateway = await serve(metered(provider.url, "usd = 0.4", price=None))  # $1.25 a million, $2.50 above 200,000
+    price = "input = 1.25\noutput = 10\nlong_context = [{ above = 200000, input = 2.5, output = 15 }]"
+    gateway = await serve(metered(provider.url, "usd = 0.4", price))
     sizes = {199_000: 200, 200_001: 402}
     for size, status in sizes.items():
-        assert (await gateway.call(body=chat("x" * size, model="gemini-2.5-pro", max_tokens=1))).status == status
+        assert (await gateway.call(body=chat("x" * size, max_tokens=1))).status == status
     assert len(provider.seen) == 1
 
 

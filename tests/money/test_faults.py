@@ -15,11 +15,13 @@ from tests.harness import command, until
 from tests.money.paid import dime, entries, metered, spend
 from tests.standin import answering, hanging, refusing
 
+COMPLETE_PRICE = "input = 0\noutput = 1000\nmax_output = 100\ncontext_window = 1000"
+
 
 @pytest.mark.timeout(600)
 async def test_m2_after_a_hundred_kills_every_call_that_was_sent_is_in_the_ledger_once(serve, provider):
     rng, numbers = random.Random(4), itertools.count()
-    gateway = await serve(metered(provider.url, "usd = 1e6", provider='timeout = "30ms"'))
+    gateway = await serve(metered(provider.url, "usd = 1e6", COMPLETE_PRICE, provider='timeout = "30ms"'))
     behaviours = [answering(output=40)] * 7 + [refusing(400), hanging]
     provider.usual = lambda request, seen: rng.choice(behaviours)(request, seen)
 
@@ -32,8 +34,9 @@ async def test_m2_after_a_hundred_kills_every_call_that_was_sent_is_in_the_ledge
                     await asyncio.wait_for(call, rng.choice([0.005, 5, 5, 5]))
 
     for _ in range(100):
-        clients = [asyncio.create_task(client()) for _ in range(12)]
-        await asyncio.sleep(rng.uniform(0.01, 0.15))
+        before, clients = len(provider.seen), [asyncio.create_task(client()) for _ in range(12)]
+        await until(lambda before=before: len(provider.seen) > before + 5)
+        await asyncio.sleep(rng.uniform(0, 0.1))
         gateway.process.kill()
         await asyncio.gather(*clients)
         await gateway.restart()

@@ -16,7 +16,7 @@ from maitre.dialects.routes import ROUTES
 from maitre.spend.bound import bound
 from maitre.spend.catalog import catalog_price
 
-NOW = datetime(2026, 12, 1, tzinfo=UTC)
+NOW = datetime(2026, 11, 1, tzinfo=UTC)
 MODELS = [
     ("openai", "gpt-5.4"),
     ("openai", "gpt-4o-mini"),

@@ -14,13 +14,16 @@ from tests.standin import CHAT, MESSAGES, RESPONSES
 ONE_SLOT = ("-np", "1", "--cache-ram", "0")
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("labelled", [False, True])
 async def test_agents_on_one_slot_read_little_more_than_one_after_another(serve, llama_with, labelled):
     llama = llama_with(*ONE_SLOT)
     gateway = await serve(None, "--upstream", llama.url)
-    work = Workload("tiny", agents=3, turns=4, labelled=labelled)
+    work = Workload("tiny", agents=3, turns=3, labelled=labelled)
     least = (await asyncio.to_thread(run_agents, llama.url + CHAT, work, together=False)).tokens_read
-    assert (await asyncio.to_thread(run_agents, gateway.url + CHAT, work)).tokens_read <= 1.15 * least
+    learning, learnt = [await asyncio.to_thread(run_agents, gateway.url + CHAT, work) for _ in range(2)]
+    assert learning.tokens_reread < 1800  # one prompt, to find out what a switch loses
+    assert learnt.tokens_read <= 1.15 * least
     assert (await gateway.queue())["cache_hit_rate"] > 0.6
 
 

@@ -203,7 +203,7 @@ def test_once_it_has_learnt_its_server_a_warm_queue_is_never_much_slower(tool, l
     server = {"loses": loses, "reports": reports}
     direct, _ = play(Virtual(), "direct", tool, **server)
     queue = Virtual(warm=True)
-    play(queue, "learning", tool, **server)
+    assert play(queue, "learning", tool, **server)[1] <= 5 * 2250 or tool > 0.01
     queue.sleep(1000)
     seconds, read = play(queue, "measured", tool, **server)
     assert seconds <= 1.1 * direct

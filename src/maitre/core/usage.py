@@ -20,3 +20,8 @@ class Usage(Struct, frozen=True, gc=False):
 
 def estimate_tokens(size: int) -> int:
     return -(-size // BYTES_PER_TOKEN)
+
+
+def weighted_size(data: bytes) -> int:
+    """The size of plain text with as many tokens. Local models spend a whole token on each digit."""
+    return len(data) + BYTES_PER_TOKEN * (len(data) - len(data.translate(None, b"0123456789")))

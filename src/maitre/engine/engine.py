@@ -68,7 +68,7 @@ class Engine:
             return await dispatch.send(Attempt(streams=False), sink, None, 0)
         provider = choice.provider
         queue, survey = self.site.queues[provider.queue], self.site.surveys[provider.name]
-        ticket = self.identifier.ticket(request, choice, warm=queue.scheduler.settings.warm)
+        ticket = self.identifier.ticket(request, choice, queue.scheduler.settings)
         purse = Purse(self.treasury, dispatch, ticket, await self.treasury.prices.find(provider, choice.model or ""))
         await self._admission.admit(purse)
         passage = Passage(dispatch, ticket, purse, queue, survey)

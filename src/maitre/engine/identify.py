@@ -4,12 +4,14 @@ from msgspec import Struct
 
 from maitre.core.lease import RUN_PREFIX
 from maitre.core.recent import Recent
+from maitre.core.usage import weighted_size
 from maitre.dialects.agents import session_in_body
 from maitre.dialects.conversation import read_conversation
 from maitre.engine.request import Request, new_id
 from maitre.routing.router import Choice
 from maitre.scheduling.messages import Ticket
 from maitre.scheduling.recognition import Recogniser
+from maitre.scheduling.settings import Settings
 
 _REMEMBERED = 10_000
 
@@ -29,10 +31,10 @@ class Identifier:
         self._latest: Recent[str, str] = Recent(_REMEMBERED)  # the session last served in each run
         self._starters: Recent[str, str] = Recent(_REMEMBERED)  # the session that started each nested run
 
-    def ticket(self, request: Request, choice: Choice, *, warm: bool) -> Ticket:
+    def ticket(self, request: Request, choice: Choice, settings: Settings) -> Ticket:
         labels, body = request.labels, request.body
         session, recognised = labels.session or session_in_body(body.fields), False
-        if session is None and warm and (conversation := read_conversation(body)):
+        if session is None and settings.warm and (conversation := read_conversation(body)):
             session = self._recogniser.session(labels.caller, conversation, lambda: new_id("session"))
             recognised = True
         priority, role = labels.priority, labels.role
@@ -50,7 +52,7 @@ class Identifier:
             labels.parent and self._parent(labels.parent),
             recognised,
             choice.model,
-            len(body.data),
+            weighted_size(body.data) if settings.context_pool else len(body.data),
             cap and cap * body.choices,
             labels.max_wait,
         )

@@ -93,7 +93,7 @@ class Purse:
     def settle(self, attempt: Attempt, *, left: bool, retried: bool) -> Entry:
         entry, self._entry = self._entry, None
         assert entry
-        bill(entry, attempt, self._price, self._ticket.size, left=left)
+        bill(entry, attempt, self._price, len(self._dispatch.request.body.data), left=left)
         entry.calls = int(attempt.sent and not retried)
         if attempt.reading.cut_short and self._bound and self._bound.output_cap:
             entry.flags = f"{entry.flags} cut_short".lstrip()

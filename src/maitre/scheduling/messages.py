@@ -20,7 +20,7 @@ class Ticket(Struct, frozen=True, gc=False):
     parent: str | None = None
     recognised: bool = False  # the session comes from the prompt, and no client named it
     model: str | None = None
-    size: int = 0  # of the request, in bytes
+    size: int = 0  # of the request, in bytes of plain text
     max_output: int | None = None
     max_wait: float | None = None
     lease: bool = False  # it asks for the slot itself, until it leaves

@@ -157,8 +157,7 @@ class Slots:
         if not lease.mid_turn and not order.by_session.keys().isdisjoint(lease.ancestors):
             return -math.inf, "family"
         own, urgent = order.priority(ticket), order.most_urgent(besides=ticket.session)
-        if urgent is None:
-            return lease.keep_until, "idle"
+        urgent = own if urgent is None else urgent  # only its namesakes wait, who may be another caller's
         if own >= BACKGROUND and urgent < own:
             return -math.inf, "urgent"
         longest = self._warmth.max_lease(ticket.session, interactive=urgent == INTERACTIVE, more_urgent=urgent < own)

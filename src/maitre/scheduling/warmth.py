@@ -42,6 +42,7 @@ class Memory(Struct):
     gaps: tuple[float, ...] = ()  # the last three of any session
     idled: float = 0  # seconds that leases have kept waiters from the server since the share was measured
     wasted: float = 0  # of that, on unlabelled first calls since one was last continued in time
+    trial: str | None = None  # the session that last went without a lease to measure it
     confirmed: bool = False  # the share was measured by this run, and not only remembered
     context: int = 0  # of the latest reply
     prompt_tokens: int = 0
@@ -97,7 +98,7 @@ class Warmth:
         wait = self.idle_yield(history.context)
         if self._settings.idle_yield is None:
             gaps = (memory.gaps + history.gaps)[-3:]  # a young session is judged by the queue's others
-            if (len(gaps) == 3 and min(gaps) > wait) or self._on_trial(history.context):
+            if (len(gaps) == 3 and min(gaps) > wait) or self._begin_trial(ticket.session, history.context):
                 return 0, False
         if mid_turn or (history.gaps and history.gaps[-1] <= wait):
             return wait, False
@@ -140,10 +141,16 @@ class Warmth:
             return 0
         return context * share / (cache.speed or _FIRST_SPEED)
 
-    def _on_trial(self, context: int) -> bool:
-        """Leases prevent the switches that show what a switch loses, so now and then they stand back."""
-        reloads = _RELOADS_BETWEEN_TRIALS if self.memory.confirmed else 1
-        return context >= _LARGE_READ and self.memory.idled > reloads * self._switch_cost(context)
+    def _begin_trial(self, session: str | None, context: int) -> bool:
+        """Leases prevent the switches that show what a switch loses, so now and then one session goes without."""
+        memory = self.memory
+        reloads = _RELOADS_BETWEEN_TRIALS if memory.confirmed else 1
+        if context < _LARGE_READ or memory.idled <= reloads * self._switch_cost(context):
+            return False
+        if (tried := memory.sessions.get(memory.trial or "")) and tried.replied is None:
+            return False  # the last one is back in line, and will show it
+        memory.trial = session
+        return True
 
     def _measure(self, history: History, usage: Usage, prefill: float | None, seconds: float, *, stayed: bool) -> None:
         memory, cache = self.memory, self.memory.cache
@@ -163,4 +170,4 @@ class Warmth:
         else:
             lost = (prefill - new_seconds) * (cache.speed or _FIRST_SPEED)
         cache.share = blend(cache.share if memory.confirmed else None, min(1, max(0, lost / known)), 0.3)
-        memory.confirmed, memory.idled = True, 0
+        memory.confirmed, memory.idled, memory.trial = True, 0, None

@@ -38,7 +38,7 @@ class Prices:
 
     async def _look_up(self, provider: Provider, model: str) -> Price | None:
         table = self._table(f"{provider.name}/{model}") or self._table(model)
-        if provider.self_hosted:
+        if provider.self_hosted or (table and table.context_window and table.max_output):
             return _configured(table, None, model) if table else FREE
         if not self._catalog_loaded:
             await asyncio.to_thread(importlib.import_module, "maitre.spend.catalog")
