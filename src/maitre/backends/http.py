@@ -1,15 +1,17 @@
-"""HTTP to providers: one connection pool, with every network failure turned into a `CallError`."""
+"""HTTP to providers, with every network failure turned into a `CallError`.
 
-import asyncio
+Redirects are never followed and cookies never kept: a key must reach no host but its provider's.
+"""
+
 import functools
 import secrets
-from types import TracebackType
-from typing import Any
+import zlib
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
 
-import aiohttp
 import msgspec
-from yarl import URL
 
+from maitre.backends.connection import Connection, Origin, Pool
 from maitre.backends.credentials import Headers, key_headers
 from maitre.core.errors import CallError
 from maitre.core.provider import Dialect, Provider
@@ -17,12 +19,9 @@ from maitre.core.units import show_duration
 from maitre.dialects.routes import upstream_url
 
 VIA = "1.1 maitre-" + secrets.token_hex(4)  # on every request, so that one which comes back is known
-_VIA = ("Via", VIA)
 MAX_REPLY = 256 * 2**20
-_FITS_THE_SOCKET = 32 * 1024
-_CONNECT_TIMEOUT = 10
-_KEEP_ALIVE = 4  # llama.cpp and uvicorn close an idle connection after 5 s
-_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+_MOST_INFLATED = 2**20  # at a time
+_JSON = ("Content-Type", "application/json")
 
 
 class NotSent(CallError):
@@ -32,119 +31,166 @@ class NotSent(CallError):
 class Exchange:
     """One request and its reply. Leaving the block early closes the connection, which stops the provider."""
 
-    __slots__ = ("_large", "_provider", "_request", "response")
+    __slots__ = (
+        "_body",
+        "_connection",
+        "_head",
+        "_inflater",
+        "_origin",
+        "_pool",
+        "_provider",
+        "headers",
+        "sent",
+        "status",
+    )
 
-    def __init__(self, provider: Provider, request: Any, size: int) -> None:
-        self._large = size > _FITS_THE_SOCKET
+    def __init__(
+        self, pool: Pool, provider: Provider, method: str, url: str, query: str, headers: Headers, body: bytes
+    ) -> None:
+        self._pool = pool
         self._provider = provider
-        self._request = request
+        self._origin, target, host = _split(url)
+        lines = [f"{method} {target}{'?' + query if query else ''} HTTP/1.1\r\nHost: {host}\r\nVia: {VIA}"]
+        lines += [f"{name}: {value}" for name, value in headers]
+        length = f"Content-Length: {len(body)}\r\n" if method == "POST" else ""
+        self._head = "\r\n".join([*lines, f"Accept-Encoding: gzip\r\n{length}\r\n"]).encode(errors="surrogateescape")
+        self._body = body if length else b""
+        self._inflater: Any = None
+        self.sent = False
 
-    async def __aenter__(self) -> "Exchange":
+    async def __aenter__(self) -> Self:
+        connection = self._connection = self._pool.reuse(self._origin) or await self._connect()
         try:
-            if self._large:  # aiohttp's clock starts only when the request is out, and a server may stop reading
-                async with asyncio.timeout(self._provider.timeout):
-                    self.response: aiohttp.ClientResponse = await self._request
-            else:
-                self.response = await self._request
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise self._failure(error) from None
+            self.sent = True
+            connection.send(self._head, self._body)
+            while not connection.status:
+                await self._wait()
+            self.status, self.headers = connection.status, dict(connection.headers)
+            if (encoding := self.headers.get("content-encoding", "identity").lower()) != "identity":
+                if encoding not in ("gzip", "deflate"):
+                    raise self._broken(f"It is encoded as {encoding[:20]!r}, which was not offered")
+                self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        except BaseException:
+            connection.close()
+            raise
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if self.response.content.is_eof():
-            self.response.release()
-        else:
-            self.response.close()
+    async def __aexit__(self, *_: object) -> None:
+        self._connection.release()
+
+    @property
+    def header_lines(self) -> Headers:
+        """With repeats, and names in lower case."""
+        return self._connection.headers
+
+    @property
+    def complete(self) -> bool:
+        """The whole reply has arrived, though it may not have been read."""
+        return self._connection.complete
 
     async def chunk(self) -> bytes:
         """The next bytes of the reply, decompressed. Empty at its end."""
-        try:
-            return await self.response.content.readany()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise self._failure(error) from None
+        connection = self._connection
+        while not (data := self._inflate() if self._inflater else connection.take()) and not connection.complete:
+            await self._wait()
+        return data
 
     async def whole(self) -> bytes:
+        if self._connection.complete and not self._inflater:
+            return self._connection.take()
         chunks, size = [], 0
-        while not self.response.content.at_eof():
-            chunks.append(await self.chunk())
-            if (size := size + len(chunks[-1])) > MAX_REPLY:
+        while chunk := await self.chunk():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_REPLY:
                 message = f"Provider {self._provider.name!r} sent a reply above 256 MB"
                 raise CallError("upstream_unreachable", message, final=True)
         return b"".join(chunks)
 
-    def _failure(self, error: Exception) -> CallError:
-        provider = self._provider
-        if isinstance(error, _NOT_CONNECTED):
-            reason = getattr(error, "os_error", None) or error
+    async def _connect(self) -> Connection:
+        try:
+            return await self._pool.connect(self._origin)
+        except (OSError, UnicodeError) as error:
+            provider, reason = self._provider, str(error) or "it does not answer"
             message = f"Cannot reach provider {provider.name!r} at {provider.base_url} ({reason}). Is it running?"
-            return NotSent("upstream_unreachable", message)
-        if isinstance(error, TimeoutError):
+            raise NotSent("upstream_unreachable", message) from None
+
+    async def _wait(self) -> None:
+        provider = self._provider
+        try:
+            await self._connection.wait(provider.timeout)
+        except TimeoutError:
             message = (
                 f"Provider {provider.name!r} was silent for {show_duration(provider.timeout)}. "
                 "The call may have run. If it needs longer, raise the provider's timeout"
             )
-            return CallError("upstream_timeout", message, final=True)
-        message = f"Provider {provider.name!r} broke off its reply ({type(error).__name__}). The call may have run"
+            raise CallError("upstream_timeout", message, final=True) from None
+        except ConnectionError as error:
+            raise self._broken(str(error)) from None
+
+    def _inflate(self) -> bytes:
+        try:
+            data: bytes = self._inflater.decompress(self._inflater.unconsumed_tail, _MOST_INFLATED)
+            return data or self._inflater.decompress(self._connection.take(), _MOST_INFLATED)
+        except zlib.error:
+            raise self._broken("It is not valid gzip") from None
+
+    def _broken(self, how: str) -> CallError:
+        message = f"Provider {self._provider.name!r} broke off its reply. {how}. The call may have run"
         return CallError("upstream_unreachable", message)
 
 
 class Http:
     def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE), cookie_jar=aiohttp.DummyCookieJar()
-        )
+        self._pool = Pool()
 
     def exchange(
-        self, provider: Provider, method: str, path: str, query: str, headers: Headers, data: bytes | None
+        self, provider: Provider, method: str, path: str, query: str, headers: Headers, body: bytes
     ) -> Exchange:
-        """Redirects are never followed: a key must reach no host but its provider's."""
-        request = self._session.request(
-            method,
-            _url(provider.base_url, path, query),
-            headers=[*headers, _VIA],
-            data=aiohttp.BytesPayload(data, content_type="application/json") if data else None,
-            allow_redirects=False,
-            timeout=_timeout(provider.timeout),
-        )
-        return Exchange(provider, request, len(data or b""))
+        return Exchange(self._pool, provider, method, _url(provider.base_url, path), query, headers, body)
 
     async def ask(
         self, provider: Provider, path: str, body: object = None, *, clients_own: Headers | None = None
     ) -> tuple[int, Any]:
         """A request of maitre's own: its status, and its JSON if it has any."""
         dialect: Dialect = "anthropic" if provider.dialects[0] == "anthropic" else "openai"
-        headers = [*key_headers(provider, dialect, clients_own or []), ("Content-Type", "application/json")]
+        headers = [*key_headers(provider, dialect, clients_own or []), _JSON, ("User-Agent", "maitre")]
         if dialect == "anthropic":
             headers.append(("anthropic-version", "2023-06-01"))
         path, _, query = path.partition("?")
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        async with self.exchange(provider, method, path, query, headers, data) as exchange:
+        method = "GET" if body is None else "POST"
+        async with self.exchange(provider, method, path, query, headers, msgspec.json.encode(body)) as exchange:
             try:
-                return exchange.response.status, msgspec.json.decode(await exchange.whole())
+                return exchange.status, msgspec.json.decode(await exchange.whole())
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                return exchange.response.status, None
+                return exchange.status, None
 
     async def notify(self, url: str, body: object) -> str | None:
         """Post to a webhook. Returns what went wrong, without the URL, which is often a secret."""
-        timeout = aiohttp.ClientTimeout(total=_CONNECT_TIMEOUT)
+        receiver, headers = Provider("webhook", "", "", False, timeout=10), [_JSON, ("User-Agent", "maitre")]
+        query = quote(urlsplit(url).query, _URL_SAFE)
         try:
-            async with self._session.post(url, json=body, allow_redirects=False, timeout=timeout) as response:
-                return None if response.status < 300 else f"it answered {response.status}"
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return type(error).__name__
+            async with Exchange(
+                self._pool, receiver, "POST", url, query, headers, msgspec.json.encode(body)
+            ) as exchange:
+                return None if exchange.status < 300 else f"it answered {exchange.status}"
+        except CallError as error:
+            return error.code
 
-    async def close(self) -> None:
-        await self._session.close()
+    def close(self) -> None:
+        self._pool.close()
+
+
+_URL_SAFE = "/%:@!$&'()*+,;=?"
+_url = functools.lru_cache(maxsize=256)(upstream_url)
 
 
 @functools.lru_cache(maxsize=256)
-def _url(base_url: str, path: str, query: str) -> URL:
-    url = URL(upstream_url(base_url, path))
-    return URL(f"{url}?{query}", encoded=True) if query else url
-
-
-@functools.lru_cache(maxsize=64)
-def _timeout(silence: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT, sock_read=silence)
+def _split(url: str) -> tuple[Origin, str, str]:
+    """Where to connect, the path to ask for, and the `Host`."""
+    parts = urlsplit(url)
+    tls = parts.scheme == "https"
+    return (
+        Origin(parts.hostname or "", parts.port or (443 if tls else 80), tls),
+        quote(parts.path or "/", _URL_SAFE),
+        parts.netloc,
+    )

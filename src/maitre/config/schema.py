@@ -185,8 +185,9 @@ def _budgets(value: object) -> tuple[Budget, ...]:
 
 
 def _webhook(value: object) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"https?://[^\s/]+\S*", value):
-        raise ValueError("expected an http or https URL")
+    if not isinstance(value, str) or not re.fullmatch(r"https?://[^\s/@]+([/?]\S*)?", value):
+        raise ValueError("expected an http or https URL with no user name")
+    parse_url(value.partition("?")[0])
     return value
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from maitre.backends.credentials import Headers
-from maitre.backends.http import Exchange, NotSent
+from maitre.backends.http import Exchange
 from maitre.core.errors import CallError
 from maitre.core.usage import Usage
 from maitre.dialects.replies import Part, Reading
@@ -47,27 +47,24 @@ class Attempt:
         self._first_content: float | None = None
 
     async def run(self, exchange: Exchange, sink: Sink, stamps: Headers, *, hide_usage: bool) -> Reply:
-        self.sent = True
         try:
             async with exchange:
-                response = exchange.response
-                self.status, self.headers = response.status, response.headers
-                if 300 <= response.status < 400:
-                    where = response.headers.get("location", "")[:200]
+                status, headers = self.status, self.headers = exchange.status, exchange.headers
+                if 300 <= status < 400:
+                    where = headers.get("location", "")[:200]
                     message = f"The provider redirects to {where!r}, and maitre follows no redirect; fix its base_url"
                     raise CallError("upstream_unreachable", message, final=True)
-                headers = [pair for pair in response.headers.items() if _is_relayed(*pair)]
-                reply = Reply(response.status, headers + stamps, b"")
-                kind = response.headers.get("content-type", "")
-                if response.status == 200 and kind.startswith((SSE, NDJSON)):
+                relayed = [line for line in exchange.header_lines if not line[0].startswith(_NOT_RELAYED)]
+                reply = Reply(status, relayed + stamps, b"")
+                kind = headers.get("content-type", "")
+                if status == 200 and kind.startswith((SSE, NDJSON)):
                     reply.is_stream = True
                     await self._relay(exchange, Splitter(sse=kind.startswith(SSE)), sink, reply, hide_usage)
                 else:
                     reply.body = await exchange.whole()
                     self.reading.read_whole(reply.body)
-        except NotSent:
-            self.sent = False
-            raise
+        finally:
+            self.sent = exchange.sent
         self.done = True
         return reply
 
@@ -116,11 +113,6 @@ class Attempt:
                     await sink.send(reply.headers, b"".join(held))
                     held, size = [], 0
         reply.body = b"".join([*held, *splitter.feed(b"")])
-        if not exchange.response.content.is_eof():
-            with contextlib.suppress(TimeoutError, CallError):
-                async with asyncio.timeout(_LINGER):
-                    reply.body += await exchange.whole()
-
-
-def _is_relayed(name: str, value: str) -> bool:
-    return not name.lower().startswith(_NOT_RELAYED) and value.isprintable()
+        with contextlib.suppress(TimeoutError, CallError):
+            async with asyncio.timeout(None if exchange.complete else _LINGER):
+                reply.body += await exchange.whole()

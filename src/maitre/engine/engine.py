@@ -49,7 +49,7 @@ class Engine:
         await self._alerts.close()
         write_caches(self._home, self.site.caches)
         self.events.flush()
-        await self._http.close()
+        self._http.close()
 
     def configure(self, config: Config) -> None:
         self.events.flush()

@@ -94,6 +94,6 @@ class Passage:
             reason = str(error.get("code") or error.get("type") or attempt.status)[:64]
             queue.note("retry" if step.retry else "failed", self._ticket, status=attempt.status, reason=reason)
         if step.final:
-            reply.headers = [pair for pair in reply.headers if pair[0].lower() != "x-should-retry"]
+            reply.headers = [pair for pair in reply.headers if pair[0] != "x-should-retry"]
             reply.headers.append(("x-should-retry", "false"))
         return step

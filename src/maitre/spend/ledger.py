@@ -20,6 +20,7 @@ from maitre.store.spend import Entry, Refusal
 T = TypeVar("T")
 MOST_UNWRITTEN = 500_000  # entries kept in memory while the ledger cannot be written
 _RETRY_AFTER = 0.5
+_GATHER_FOR = 0.01  # seconds after a commit that nobody waited for, so that the next one has more to write
 _MOST_BALANCES = 50_000
 
 log = logging.getLogger("maitre")
@@ -110,8 +111,8 @@ class Ledger:
             for watcher in watchers:
                 if not watcher.done():
                     watcher.set_result(None)
-            if self.failure:
-                await asyncio.sleep(0.05)
+            if self.failure or (batch.entries and not (self._verdicts or self._watchers or verdicts)):
+                await asyncio.sleep(0.05 if self.failure else _GATHER_FOR)
 
     def _committed(self, batch: Batch, verdicts: list[asyncio.Future[Any]], budgets: Budgets, outcome: Outcome) -> None:
         if not self._book.recovered:
