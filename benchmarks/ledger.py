@@ -13,7 +13,7 @@ import httpx2
 
 from devtools.processes import scratch_folder
 from devtools.servers import gateway
-from maitre.spend.clock import day_of
+from maitre.core.clock import day_of
 from maitre.store import spend as sql
 from maitre.store.database import Database
 from maitre.store.reports import DIMENSIONS

@@ -63,7 +63,7 @@ def test_every_field_of_llm_queue_json_is_honoured(home):
         "http://192.168.1.9:8001/v1": {"maxStreams": 2, "idleYieldMs": 0, "policy": "fifo"},
         "pair": {"match": ["cloud", "http://gpu.lan/v1"], "enabled": False},
     }
-    config = load(home, {"schemaVersion": 1, "defaults": defaults, "queues": queues})
+    config = load(home, {"_comment": "x", "schemaVersion": 1, "defaults": defaults, "queues": queues})
     rules = config.queue_at("zed").rules
     assert (rules.slots, rules.idle_yield, rules.policy) == (2, math.inf, "fifo")
     assert (rules.aging_after_grants, rules.aging_after, rules.lease_ttl, rules.warn_after) == (5, 2, 9, 7)

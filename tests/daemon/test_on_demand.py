@@ -191,3 +191,32 @@ async def test_the_service_is_installed_and_removed(home):
 def test_the_launchd_job_keeps_odd_paths_as_text():
     job = plistlib.loads(launchd({"MAITRE_HOME": "/a <b> & c"}).text.encode())
     assert (job["EnvironmentVariables"], job["ProgramArguments"][-1]) == ({"MAITRE_HOME": "/a <b> & c"}, "serve")
+
+
+async def test_a_runs_leases_end_with_it_and_a_named_parent_yields_to_it(serve, provider):
+    gateway = await serve(one_queue(provider.url, 'warm = true\nidle_yield = "never"\nmax_wait = 0'))
+    provider.usual = answering(tool=True)
+    await gateway.call(session="starter")
+    run = ("run", "--", *PYTHON, POST + "print(post('Hi'))")
+    assert (await gateway.command(*run)).stdout == "queue_timeout\n"
+    assert (await gateway.command(*run, MAITRE_PARENT="starter")).stdout == "200\n"
+    await gateway.until_empty()
+
+
+async def test_a_client_waits_for_a_daemon_that_is_stopping_and_then_starts_one(home, provider):
+    gate = provider.gate()
+    first = asyncio.create_task(command(home, "ask", "Hi"))
+    await until(lambda: provider.seen)
+    os.kill(daemon(home)["pid"], signal.SIGTERM)
+    second = await asyncio.create_subprocess_exec(
+        *MAITRE, "ask", "Hi", env=at_home(home), stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
+    )
+    assert b"Waiting for the daemon" in await second.stderr.readline()
+    gate.open()
+    assert ((await first).stdout, (await second.communicate())[0]) == ("Hello there\n", b"Hello there\n")
+
+
+async def test_a_script_with_no_interpreter_line_is_run_by_the_shell(home):
+    (script := home / "script").write_text('echo "$1"')
+    script.chmod(0o700)
+    assert (await command(home, "run", script, "--help")).stdout == "--help\n"

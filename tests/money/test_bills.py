@@ -134,3 +134,40 @@ async def test_reports_by_each_dimension_and_for_each_key(serve, provider):
     with pytest.raises(sqlite3.IntegrityError, match="append-only"):
         db.execute("DELETE FROM ledger")
     db.close()
+
+
+async def test_a_client_that_stops_at_the_finish_is_still_billed_by_the_counts(serve, provider):
+    async def counts_come_late(request, seen):
+        before, content, (finish, *rest) = events(CHAT, output=90)
+        response = await open_stream(request, *before, *content, finish)
+        await asyncio.sleep(0.2)
+        await response.write(b"".join(rest))
+        return response
+
+    gateway = await serve(metered(provider.url))
+    provider.script.append(counts_come_late)
+    async with gateway.http.post(gateway.url + CHAT, json=dime(stream=True)) as reply:
+        await reply.content.readuntil(b'"stop"')
+        reply.close()
+    assert [(entry["basis"], entry["real_usd"]) for entry in await entries(gateway)] == [("billed", "0.09")]
+
+
+async def test_an_exact_price_goes_before_a_pattern_and_an_advisory_budget_changes_nothing(serve, provider):
+    gateway = await serve(
+        metered(provider.url, 'usd = 1\nmode = "advisory"', rest='[prices."*"]\ninput = 0\noutput = 10')
+    )
+    bodies = [chat(), chat(model="other"), chat(max_tokens=10**30, n=10**30)]
+    assert [(await gateway.call(body=body)).headers["x-maitre-cost-usd"] for body in bodies] == [
+        "0.10",
+        "0.001",
+        "0.10",
+    ]
+    assert [seen.body for seen in provider.seen] == bodies
+
+
+async def test_an_estimate_counts_an_attachment_as_a_picture_and_not_as_text(serve, provider):
+    gateway = await serve(metered(provider.url, budget=None))
+    provider.script.append(replying(usage=None))
+    await gateway.call(body=chat("data:image/png;base64," + "A" * 1_000_000))
+    [entry] = await entries(gateway)
+    assert (entry["basis"], entry["input_tokens"] // 100) == ("estimated", 15)

@@ -42,7 +42,7 @@ MARKED = [{"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}]
     [
         pytest.param(chat("a"), chat(*"abc"), id="extended"),
         pytest.param(chat(*"abc"), chat(*"abc"), id="repeated"),
-        pytest.param(chat(*"abcde"), chat(*"abcXY"), id="rewritten at the end"),
+        pytest.param(chat(*"abcde"), chat(*"abcdY"), id="rewritten at the end"),
         pytest.param(chat(*"abc"), chat(*"abc", *map(str, range(40))), id="many tool results"),
         pytest.param(chat("a"), chat(*"abc", system="It is 10:01"), id="new system prompt"),
         pytest.param(chat(*"abcdefg"), chat("summary", *"defghi"), id="compacted"),
@@ -67,6 +67,7 @@ def test_a_conversation_is_followed(first, second):
     [
         pytest.param(chat("a"), chat("b"), id="only the system prompt is shared"),
         pytest.param(chat("Begin", system="Review"), chat("Begin", system="Write"), id="only the opening is shared"),
+        pytest.param(chat("Environment", "a"), chat("Environment", "b"), id="only a preamble is shared"),
         pytest.param(chat("a", "OK", "Go on"), chat("b", "OK", "Go on"), id="only the ending is shared"),
     ],
 )
@@ -79,11 +80,16 @@ def test_a_request_with_no_turns_has_no_session(fields):
     assert read_conversation(body(**fields)) is None
 
 
+def test_a_known_session_may_replace_its_last_exchange():
+    recogniser, steps = Recogniser(), (chat(*"abc"), chat(*"abcde"), chat(*"abcXY"))
+    assert len({recogniser.session("a", read_conversation(step), NAMES.__next__) for step in steps}) == 1
+
+
 def test_recognition_keeps_no_text_and_only_recent_sessions():
     recogniser = Recogniser(size=10)
     for n in range(100):
         recogniser.session("a", read_conversation(chat(f"SECRET {n}", "b", "c")), NAMES.__next__)
-    assert len(recogniser) == 40
+    assert len(recogniser) == 30
     assert b"SECRET" not in pickle.dumps(recogniser)
 
 

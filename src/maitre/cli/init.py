@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from maitre.cli.output import JsonFlag, checked, print_json, printable
+from maitre.cli.output import JsonFlag, checked, print_json, printable, warn
 from maitre.core.endpoints import parse_url
+from maitre.core.errors import MaitreError
 from maitre.core.home import Home
 
 app = typer.Typer()
@@ -18,12 +19,18 @@ def init(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a starter config from --upstream, pi's models and the provider keys in the environment, or add to one."""
+    from maitre.config.pi import read_endpoints
     from maitre.config.source import Source
     from maitre.config.starter import write_starter
 
     source = Source(Home.find().config_file)
     existed = source.path.exists()
-    added = write_starter(source, upstream and checked("--upstream", parse_url, upstream), os.environ)
+    try:
+        endpoints = read_endpoints(source.pi / "models.json")
+    except MaitreError as error:
+        endpoints = []
+        warn(f"{error}. Going on without pi's models")
+    added = write_starter(source, endpoints, upstream and checked("--upstream", parse_url, upstream), os.environ)
     if as_json:
         providers = [{"name": found.name, "base_url": found.base_url} for found in added]
         print_json({"config": str(source.path), "created": not existed, "added": providers})

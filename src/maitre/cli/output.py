@@ -35,7 +35,7 @@ def begin(default_caller: str, **labels: str | None) -> "Run":
     """For a command that makes calls: the daemon is started if need be, and stays while the command runs."""
     from maitre.client.run import begin_run
 
-    run = begin_run(Home.find(), labels, default_caller)
+    run = begin_run(Home.find(), labels, default_caller, warn)
     if run.connection and (error := run.connection.about["configError"]):
         warn(f"The config on disk is not in use: {error}")
     return run

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from maitre.cli.output import JsonFlag, checked, dollars, fetch, print_json, print_table
+from maitre.cli.output import JsonFlag, checked, dollars, fetch, print_json, print_table, warn
 from maitre.core.errors import MaitreError
 from maitre.core.labels import one_of
 from maitre.core.money import parse_usd
@@ -30,6 +30,8 @@ def reconcile(
     named = {role: name for role, name in (("day", date_column), ("model", model_column), ("usd", cost_column)) if name}
     decimal = decimal and checked("--decimal", one_of(".", ","), decimal)
     export = read_export(file, named, decimal, date_order and checked("--date-order", one_of("dmy", "mdy"), date_order))
+    if export.without_cost:
+        warn(f"{len(export.without_cost)} rows give no cost and add nothing, from line {export.without_cost[0]} on")
     days = [day for day, _ in export.sums]
     report = fetch("spend", by="day,model", since=min(days), until=max(days), provider=provider)
     if not report["complete"]:

@@ -1,5 +1,6 @@
 """`maitre run`."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -51,4 +52,10 @@ def run(
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     sys.stdout.flush()
-    os.execve(program, command, this.environment(dialects))
+    try:
+        os.execve(program, command, this.environment(dialects))
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell would run itself
+            os.execve("/bin/sh", ["sh", program, *command[1:]], this.environment(dialects))
+        warn(f"{command[0]}: cannot be run: {error.strerror}, for it or for its interpreter")
+        raise typer.Exit(126) from None

@@ -14,7 +14,7 @@ import typer
 from maitre.cli.daemon import stop_gateway
 from maitre.cli.output import warn
 from maitre.core.errors import MaitreError
-from maitre.core.home import Home
+from maitre.core.home import Home, folder_variables
 
 app = typer.Typer(no_args_is_help=True, help="Start maitre at login, under systemd or launchd.")
 _COMMAND = (sys.executable, "-m", "maitre", "serve")
@@ -59,11 +59,7 @@ def launchd(environment: dict[str, str]) -> Unit:
 
 
 def _unit() -> Unit:
-    folders = ("MAITRE_HOME", "PI_CODING_AGENT_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
-    environment = {
-        name: str(Path(os.environ[name]).expanduser().absolute()) for name in folders if os.environ.get(name)
-    }
-    return (launchd if sys.platform == "darwin" else systemd)(environment)
+    return (launchd if sys.platform == "darwin" else systemd)(folder_variables())
 
 
 @app.command()

@@ -38,6 +38,8 @@ def spend(
 ) -> None:
     """Show what was spent, and the state of each budget."""
     if context.invoked_subcommand:
+        if by != "caller" or any(value for name, value in context.params.items() if name != "by"):
+            raise MaitreError(f"Put the options after `{context.invoked_subcommand}`")
         return
     if as_json and as_csv:
         raise MaitreError("Choose --json or --csv")

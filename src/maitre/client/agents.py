@@ -105,7 +105,7 @@ def _call(
                 raise MaitreError(f"{url}: {describe_reply(response.status_code, response.read())['message']}")
             for chunk in response.iter_bytes():
                 for data in filter(None, map(splitter.data, splitter.feed(chunk))):
-                    if reading.read(data) is Part.CONTENT and data.startswith(b"{"):
+                    if reading.read(data) in (Part.CONTENT, Part.FINISH) and data.startswith(b"{"):
                         wait = wait or time.monotonic() - began
                         for choice in json.loads(data).get("choices") or ():
                             said += table(choice.get("delta")).get("content") or ""

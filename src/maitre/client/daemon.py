@@ -3,16 +3,18 @@
 import contextlib
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from filelock import FileLock
 
 from maitre.core.errors import MaitreError
-from maitre.core.home import Home
+from maitre.core.home import Home, folder_variables
 from maitre.core.lease import short_path
 
 _START_WITHIN = 30
@@ -46,25 +48,28 @@ class Connection:
         self.socket.close()
 
 
-def attach(home: Home, *, listen: str | None = None, **hello: object) -> Connection:
+def attach(
+    home: Home, hello: Mapping[str, object], *, listen: str | None = None, on_wait: Callable[[str], None] | None = None
+) -> Connection:
     """A connection that keeps the daemon alive. Of many clients at once, one starts it and the rest wait."""
-    if connection := _greet(home, hello):
+    if connection := _greet(home, hello, on_wait):
         return connection
     home.create()
-    deadline, daemon = time.monotonic() + _START_WITHIN, None
     with FileLock(home.state / "start.lock"):
-        while not (connection := _greet(home, hello)):
+        deadline, daemon = time.monotonic() + _START_WITHIN, None
+        while not (connection := _greet(home, hello, on_wait)):
             if daemon and daemon.poll():
                 raise MaitreError(f"The daemon did not start: {_last_words(home)}")
             if time.monotonic() > deadline:
                 raise MaitreError(f"The daemon did not answer in {_START_WITHIN} s; see `maitre logs`")
-            if daemon is None or daemon.poll() == 0:  # 0: the one before it was still stopping
+            if daemon is None or daemon.poll() == 0:  # 0: the one before it had not quite gone
                 daemon = _start(home, listen)
             time.sleep(0.02)
     return connection
 
 
-def _greet(home: Home, hello: dict[str, object]) -> Connection | None:
+def _greet(home: Home, hello: Mapping[str, object], on_wait: Callable[[str], None] | None) -> Connection | None:
+    """None if there is no daemon, or once one that was stopping has gone."""
     with contextlib.suppress(ConnectionError, FileNotFoundError), contextlib.ExitStack() as stack:
         connection = stack.enter_context(contextlib.closing(Connection(home)))
         try:
@@ -74,12 +79,16 @@ def _greet(home: Home, hello: dict[str, object]) -> Connection | None:
         if not connection.about["stopping"]:
             stack.pop_all()
             return connection
+        if not select.select([connection.socket], [], [], 1)[0]:
+            if on_wait:
+                on_wait("Waiting for the daemon to finish its running calls and stop; `maitre stop --now` cuts them")
+            select.select([connection.socket], [], [])
     return None
 
 
 def _start(home: Home, listen: str | None) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "maitre", "serve", "--on-demand", *(["--listen", listen] if listen else [])]
-    environment = os.environ | ({"MAITRE_HOME": str(home.state)} if os.environ.get("MAITRE_HOME") else {})
+    environment = os.environ | folder_variables()
     with home.log_file.open("ab") as log:
         return subprocess.Popen(
             command, cwd="/", env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -34,6 +34,7 @@ def leave_keeper(connection: Connection, reattach: Callable[[], Connection]) -> 
 
 def _let_go_of_files(kept: int) -> None:
     """Or whoever reads the command's output would wait for the keeper too."""
+    os.chdir("/")
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):
         os.dup2(nowhere, stream)

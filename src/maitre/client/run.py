@@ -33,6 +33,10 @@ class Run:
         """This process's environment, with the SDKs of these dialects pointed at the gateway."""
         environment = os.environ | {f"MAITRE_{name.upper()}": value for name, value in self.labels.items()}
         environment["MAITRE_URL"] = self.address.url
+        if self.labels.get("role") == "parent":  # a run inside this one is a child, unless it says otherwise itself
+            environment = {
+                name: value for name, value in environment.items() if name not in ("MAITRE_ROLE", "PI_QUEUE_ROLE")
+            }
         base = self.address.url + path_prefix(self.labels | ({"key": self.lent_key} if self.lent_key else {}))
         for dialect in dialects:
             urls, ending, key = _SDK_VARIABLES[dialect]
@@ -44,14 +48,15 @@ class Run:
         return environment
 
 
-def begin_run(home: Home, given: Mapping[str, str | None], default_caller: str) -> Run:
+def begin_run(home: Home, given: Mapping[str, str | None], default_caller: str, on_wait: Callable[[str], None]) -> Run:
     """Starts the daemon if need be, unless `MAITRE_URL` names another gateway."""
     labels = {"caller": default_caller} | inherited_labels(os.environ)
     outer = labels.get("parent", "")
     labels["parent"] = RUN_PREFIX + secrets.token_hex(4)
     if outer.startswith(RUN_PREFIX):
         labels["parent"] = ".".join([*outer.split(".")[-_DEEPEST:], labels["parent"]])
-        labels["role"] = os.environ.get("PI_QUEUE_ROLE") or "child"
+        labels.setdefault("role", "child")
+        outer = ""
         if "priority" in labels and parse_labels(labels).priority < parse_labels({"role": labels["role"]}).priority:
             labels["priority"] = "child"
     labels |= {name: value for name, value in given.items() if value}
@@ -59,8 +64,9 @@ def begin_run(home: Home, given: Mapping[str, str | None], default_caller: str) 
     if not is_local(home):
         return Run(locate(home), labels)
     key = "mtr_" + secrets.token_urlsafe(24)
-    connection = attach(home, key=key, caller=labels["caller"])
+    hello = {"key": key, "caller": labels["caller"], "run": labels["parent"], "parent": outer or None}
+    connection = attach(home, hello, on_wait=on_wait)
     url = connection.about["url"]
-    reattach = functools.partial(attach, home, listen=connection.about["listen"], key=key, caller=labels["caller"])
+    reattach = functools.partial(attach, home, hello, listen=connection.about["listen"])
     lent = key if connection.about["keysRequired"] and not os.environ.get("MAITRE_KEY") else None
     return Run(Address(url, locate(home).key), labels, connection, reattach, lent)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +89,17 @@ _CLIENTS: dict[str, tuple[str, Parser[Any]]] = {
 
 
 def _entry(known: dict[str, tuple[str, Parser[Any]]]) -> Parser[dict[str, Any]]:
-    parse = fields({name: parser for name, (_, parser) in known.items()})
-    return lambda value: parse(
-        {name: item for name, item in value.items() if item is not None} if table(value) else value
+    return _lenient({name: parser for name, (_, parser) in known.items()})
+
+
+def _lenient(parsers: dict[str, Parser[Any]]) -> Parser[dict[str, Any]]:
+    """Comments, nulls and fields of other versions are passed over. Only a likely slip is a mistake."""
+
+    def counts(name: str, item: object) -> bool:
+        return item is not None and bool(get_close_matches(name, parsers, n=1, cutoff=0.8))
+
+    return lambda value: fields(parsers)(
+        dict(pair for pair in value.items() if counts(*pair)) if table(value) else value
     )
 
 
@@ -98,9 +107,8 @@ def _renamed(values: dict[str, Any], known: dict[str, tuple[str, Parser[Any]]]) 
     return {known[name][0]: value for name, value in values.items() if name in known}
 
 
-_FILE = fields(
+_FILE = _lenient(
     {
-        "$schema": text,
         "schemaVersion": whole(1),
         "defaults": _entry(_QUEUE | _SERVER | _CLIENTS),
         "queues": named(parse_name, _entry(_QUEUE | _MATCH)),

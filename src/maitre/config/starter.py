@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from maitre.config.pi import read_endpoints
+from maitre.config.pi import PiEndpoint
 from maitre.config.schema import SCHEMA_VERSION
 from maitre.config.services import SERVICES
 from maitre.config.source import Source
@@ -35,13 +35,15 @@ class Found(Struct, frozen=True):
     passthrough: bool = False
 
 
-def write_starter(source: Source, upstream: str | None, environ: Mapping[str, str]) -> list[Found]:
+def write_starter(
+    source: Source, endpoints: list[PiEndpoint], upstream: str | None, environ: Mapping[str, str]
+) -> list[Found]:
     """Add the endpoints that no provider reaches yet, and return them. An invalid file is left alone."""
     texts = source.read()
     config, fresh = source.parse(texts), not texts.toml.strip()
     reached = {normalise(provider.base_url) for provider in config.providers.values()}
     taken, added, text = {*config.providers, *config.file.queues}, [], ""
-    for found in _candidates(source, upstream, environ, fresh=fresh):
+    for found in _candidates(endpoints, upstream, environ, fresh=fresh):
         if (endpoint := normalise(found.base_url)) in reached:
             continue
         reached.add(endpoint)
@@ -64,9 +66,11 @@ def write_starter(source: Source, upstream: str | None, environ: Mapping[str, st
     return added
 
 
-def _candidates(source: Source, upstream: str | None, environ: Mapping[str, str], *, fresh: bool) -> list[Found]:
+def _candidates(
+    endpoints: list[PiEndpoint], upstream: str | None, environ: Mapping[str, str], *, fresh: bool
+) -> list[Found]:
     found = [Found("upstream", upstream, "--upstream")] if upstream else []
-    for each in read_endpoints(source.pi / "models.json"):
+    for each in endpoints:
         if (hosted := is_self_hosted(each.base_url)) or fresh:
             name, anthropic = each.provider.replace("/", "-"), each.anthropic and not hosted
             found.append(Found(name, each.base_url, "pi's models.json", each.key_variable, anthropic, not hosted))

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from maitre.core.patterns import matches
 
+WARN_AT = 80  # percent
 SCOPES = ("caller", "project", "provider", "model")
 
 

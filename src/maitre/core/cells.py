@@ -13,6 +13,7 @@ _NOISE = re.compile(r"us\$|usd|\$|[\s'\N{RIGHT SINGLE QUOTATION MARK}\"=]")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:{mark}\d{{2,3}})*{mark}\d{{3}}"
 _NOTHING = ("", "-", "–", "—", "n/a", "null", "none")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?!\d)")
+_ZONED = re.compile(r"(\d\d?)(:\d\d)(?::\d\d)? ?([-+]\d\d:?\d\d)$")
 _WORDED = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%Y %m %d", "%Y %b %d")
 
 
@@ -36,6 +37,10 @@ def read_numbers(cells: Sequence[Cell], mark: str | None, *, whole: bool, usual:
             raise ValueError(f"line {line}: {text!r} is not a number with {own!r} as its decimal mark")
         numbers.append(Decimal(text.replace(_other(own), "").replace(own, ".")))
     return numbers
+
+
+def is_blank(text: str) -> bool:
+    return _NOISE.sub("", text.lower()) in _NOTHING
 
 
 def _bare_number(line: int, text: str) -> str:
@@ -80,7 +85,9 @@ def read_days(cells: Sequence[Cell], order: str | None) -> list[date]:
         try:
             if match:
                 day, month = (match[3], match[1]) if order == "mdy" else (match[1], match[3])
-                days.append(date(2000 + int(match[4]) % 100, int(month), int(day)))
+                written = date(2000 + int(match[4]) % 100, int(month), int(day))
+                zoned = _ZONED.search(text, match.end())
+                days.append(_day(f"{written}T{zoned[1]:0>2}{zoned[2]}{zoned[3]}") if zoned else written)
             else:
                 days.append(_day(text.strip("'=\"")))
         except (ValueError, OverflowError):

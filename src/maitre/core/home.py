@@ -65,6 +65,12 @@ class Home:
         return self.state / "gateway.lock"
 
 
+def folder_variables() -> dict[str, str]:
+    """The variables that say where maitre's files are, for a process that starts in another folder."""
+    names = ("MAITRE_HOME", "PI_CODING_AGENT_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
+    return {name: str(Path(os.environ[name]).expanduser().absolute()) for name in names if os.environ.get(name)}
+
+
 def write_private(path: Path, content: bytes) -> None:
     """Replace a file in one step, readable by its owner alone."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

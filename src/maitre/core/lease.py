@@ -23,6 +23,7 @@ class Message(Struct, rename="camel", omit_defaults=True):
     parent: str | None = None
     caller: str | None = None
     key: str | None = None
+    run: str | None = None
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 from decimal import ROUND_HALF_UP, Decimal, InvalidOperation
 
 DOLLAR = 10**9
-_MOST_DOLLARS = 10**9  # so that sums stay inside 64 bits
+MOST_CHARGE = 10**6 * DOLLAR  # in one hold or ledger entry, so that sums stay inside 64 bits
+_MOST_DOLLARS = 10**9
 
 
 def parse_usd(value: object) -> int:

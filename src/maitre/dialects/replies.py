@@ -16,6 +16,7 @@ class Part(enum.Enum):
 
     PREAMBLE = enum.auto()  # nothing yet that a retry would repeat
     CONTENT = enum.auto()
+    FINISH = enum.auto()  # content that says why the model stopped; the token counts are still to come
     USAGE = enum.auto()  # token counts and nothing else
     ERROR = enum.auto()
 
@@ -85,8 +86,11 @@ class Reading:
     @property
     def cost(self) -> int | None:
         """What the provider says it charged, as OpenRouter does."""
-        cost = self._counts.get("cost")
-        return parse_usd(cost) if isinstance(cost, int | float) and 0 <= cost < 10**6 else None
+        costs = [self._counts.get("cost")]
+        if self._counts.get("is_byok"):  # that is only its fee, and the model's own provider bills the rest
+            costs.append(table(self._counts.get("cost_details")).get("upstream_inference_cost"))
+        known = all(isinstance(cost, int | float) and 0 <= cost < 10**6 for cost in costs)
+        return sum(map(parse_usd, costs)) if known else None
 
     def read_whole(self, data: bytes) -> None:
         self.read(data)
@@ -157,10 +161,10 @@ class Reading:
                 self.complete = True
                 self.asks_tool |= choice["finish_reason"] in ("tool_calls", "function_call")
                 self.cut_short |= choice["finish_reason"] == "length"
-                part = Part.CONTENT
+                part = Part.FINISH
             said = table(choice.get("delta") or choice.get("message"))
             self.asks_tool |= bool(said.get("tool_calls"))
-            if self._hear(said or choice.get("text")):
+            if self._hear(said or choice.get("text")) and part is not Part.FINISH:
                 part = Part.CONTENT
         return part
 

@@ -29,6 +29,7 @@ _NOT_RELAYED = (
     "x-maitre-",
 )
 _MOST_HELD = 2**20
+_COUNTS_WITHIN = 2  # seconds after the finish
 _LINGER = 0.25  # after a stream's last event, for the end of its body, which keeps the connection usable
 
 
@@ -89,30 +90,41 @@ class Attempt:
     async def _relay(self, exchange: Exchange, splitter: Splitter, sink: Sink, reply: Reply, hide_usage: bool) -> None:
         """Events before the first content are held back, so that a refusal among them can be retried unseen.
 
-        So is the last event: by the time that a client has it, its call is settled.
+        So are those from the finish to the end: a client that stops at the finish cannot cut off the token counts,
+        and by the time that it has the last event, its call is settled.
         """
-        reading, held, size = self.reading, [], 0
+        reading, held, size, finishing = self.reading, [], 0, False
         while not reading.ended:
-            chunk = await exchange.chunk()
-            content = self.relayed
-            for event in splitter.feed(chunk):
+            chunk = await (_soon(exchange) if finishing else exchange.chunk())
+            finishing = finishing and chunk is not None
+            for event in () if chunk is None else splitter.feed(chunk):
                 data = splitter.data(event)
                 part = reading.read(data) if data else Part.PREAMBLE
-                if part is Part.CONTENT and self._first_content is None:
-                    self._first_content, content = time.monotonic(), True
+                if part is Part.CONTENT or part is Part.FINISH:
+                    self._first_content = self._first_content or time.monotonic()
+                    finishing = part is Part.FINISH
                 if part is not Part.USAGE or not hide_usage:
                     held.append(event)
                     size += len(event)
-            if not chunk:
+            if chunk == b"":
                 if not reading.complete:  # the official SDKs would take it for a whole reply
                     raise CallError("upstream_unreachable", "The provider closed its stream before the last event")
                 break
-            if content or size > _MOST_HELD:
+            if self._first_content or size > _MOST_HELD:
                 self.relayed = True
-                if held and not reading.ended:
+                if held and not reading.ended and not finishing:
                     await sink.send(reply.headers, b"".join(held))
                     held, size = [], 0
         reply.body = b"".join([*held, *splitter.feed(b"")])
         with contextlib.suppress(TimeoutError, CallError):
             async with asyncio.timeout(None if exchange.complete else _LINGER):
                 reply.body += await exchange.whole()
+
+
+async def _soon(exchange: Exchange) -> bytes | None:
+    """The next chunk, or None if it is too long in coming to keep the client waiting for."""
+    try:
+        async with asyncio.timeout(_COUNTS_WITHIN):
+            return await exchange.chunk()
+    except TimeoutError:
+        return None

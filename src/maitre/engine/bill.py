@@ -1,11 +1,12 @@
 """What one attempt cost, and how sure that is."""
 
 import functools
+import re
 
 import msgspec
 from msgspec import structs
 
-from maitre.core.money import usd_text
+from maitre.core.money import MOST_CHARGE, usd_text
 from maitre.core.price import Price, Rates, cache_savings, cost
 from maitre.core.usage import Usage, estimate_tokens
 from maitre.engine.attempt import Attempt
@@ -13,12 +14,15 @@ from maitre.spend.prices import FREE
 from maitre.store.spend import Entry
 
 _NOTHING = Usage()
+_GAVE_UP = (504, 524)  # a proxy stopped waiting, while the model may have gone on
+_ATTACHMENT = re.compile(rb"[A-Za-z0-9+/\\]{4096,}")
+_TOKENS_PER_ATTACHMENT = 1500
 
 
-def bill(entry: Entry, attempt: Attempt, price: Price | None, size: int, *, left: bool) -> None:
+def bill(entry: Entry, attempt: Attempt, price: Price | None, request: bytes, *, left: bool) -> None:
     """Fill in the entry of an attempt that has ended. `left`: its client went away."""
     reading = attempt.reading
-    entry.basis, usage = _used(attempt, size, left=left)
+    entry.basis, usage = _used(attempt, request, left=left)
     entry.status = attempt.status
     entry.input, entry.output, entry.reasoning = usage.input, usage.output, usage.reasoning
     entry.cache_read, entry.cache_write = usage.cache_read or 0, usage.cache_write
@@ -36,13 +40,16 @@ def bill(entry: Entry, attempt: Attempt, price: Price | None, size: int, *, left
         entry.usd, entry.rates, entry.cache_savings = cost(rates, usage), rates_text(rates), cache_savings(rates, usage)
         if entry.basis == "estimated" and entry.held:
             entry.usd = min(entry.usd, entry.held)
+    entry.usd = entry.usd and min(entry.usd, MOST_CHARGE)
     if entry.held and (entry.usd or 0) > entry.held:
         flags.append("over_hold")
     entry.flags = " ".join(flags)
 
 
-def _used(attempt: Attempt, size: int, *, left: bool) -> tuple[str, Usage]:
+def _used(attempt: Attempt, request: bytes, *, left: bool) -> tuple[str, Usage]:
     reading, usage = attempt.reading, attempt.reading.usage
+    if attempt.status in _GAVE_UP:
+        return "uncertain", Usage(_input_tokens(request))
     if (
         not attempt.sent
         or attempt.status >= 300
@@ -52,10 +59,15 @@ def _used(attempt: Attempt, size: int, *, left: bool) -> tuple[str, Usage]:
     if usage and reading.complete and not (attempt.failed and usage.output <= 1):
         return "billed", usage
     output = max(usage.output if usage else 0, reading.pieces, estimate_tokens(reading.characters))
-    guess = structs.replace(usage, output=output) if usage else Usage(estimate_tokens(size), output)
+    guess = structs.replace(usage, output=output) if usage else Usage(_input_tokens(request), output)
     # A provider stops a stream that is closed. Any other call that gave no answer may have run to its end.
     seen = reading.pieces or (attempt.done and not reading.deferred) or (left and attempt.streams)
     return "estimated" if seen else "uncertain", guess
+
+
+def _input_tokens(request: bytes) -> int:
+    text, attachments = _ATTACHMENT.subn(b"", request) if b"base64" in request else (request, 0)
+    return estimate_tokens(len(text)) + attachments * _TOKENS_PER_ATTACHMENT
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,7 +14,7 @@ _HEADER_SAFE = "".join(map(chr, range(32, 127))).replace("%", "")
 
 
 class Dispatch:
-    __slots__ = ("_capped", "_changes", "_headers", "_http", "choice", "request")
+    __slots__ = ("_changes", "_headers", "_http", "capped", "choice", "request")
 
     def __init__(self, http: Http, request: Request, choice: Choice) -> None:
         """Fails here, before any waiting, if the provider's key is missing."""
@@ -23,14 +23,14 @@ class Dispatch:
         self.choice = choice
         own = request.credentials if choice.selected else []
         self._headers = request.headers + key_headers(choice.provider, request.body.route.dialect, own)
-        self._capped: int | None = None
+        self.capped: int | None = None  # the limit on output that maitre added
         self._changes: dict[str, object] = {}
         if choice.model and choice.model != request.body.fields.model:
             self._changes["model"] = choice.model
 
     def cap_output(self, default: int | None) -> None:
         """Make the provider keep to the output that was held for. Ollama reads only `max_tokens`."""
-        body, provider, self._capped = self.request.body, self.choice.provider, default
+        body, provider, self.capped = self.request.body, self.choice.provider, default
         if default or (body.fields.max_completion_tokens and body.output_cap and provider.self_hosted):
             openai = host_of(provider.base_url).endswith(("api.openai.com", ".azure.com"))
             self._changes |= body.capped(default or body.output_cap or 0, openai=openai)
@@ -46,8 +46,8 @@ class Dispatch:
             ("x-maitre-model", _header_text(choice.model or "")),
             ("x-maitre-route", choice.reason),
         ]
-        if self._capped:
-            stamps.append(("x-maitre-max-tokens", str(self._capped)))
+        if self.capped:
+            stamps.append(("x-maitre-max-tokens", str(self.capped)))
         # It also closes the connection after a stream, without saying so, just as the next call would reuse it.
         closes = body.streams and choice.provider.self_hosted and (is_llama or facts is None)
         return await attempt.run(self._exchange(asks_usage, closes), sink, stamps, hide_usage=asks_usage)

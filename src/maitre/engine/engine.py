@@ -76,7 +76,7 @@ class Engine:
             return await passage.run(sink)
         finally:
             if passage.result:
-                self.identifier.served(request, ticket)
+                self.identifier.served(ticket)
 
     async def _route(self, request: Request) -> Choice:
         body = request.body
@@ -92,6 +92,12 @@ class Engine:
             message = f"Metered providers are refused until the config is fixed: {self.site.config.salvaged}"
             raise CallError("admission_denied", message)
         return choice
+
+    def end_run(self, run: str) -> None:
+        """Its command has ended, so none of its sessions will come back."""
+        for queue in self.site.every_queue():
+            leases = queue.scheduler.slots.leases.values()
+            queue.send(*[m.Release(lease.key) for lease in leases if lease.ticket.run == run and not lease.holder])
 
     def broadcast(self, event: m.Event) -> None:
         for queue in self.site.every_queue():

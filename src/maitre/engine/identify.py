@@ -29,7 +29,7 @@ class Identifier:
         self.ranks: Recent[tuple[str, str | None], Rank] = Recent(_REMEMBERED)  # by session and caller
         self._recogniser = Recogniser()
         self._latest: Recent[str, str] = Recent(_REMEMBERED)  # the session last served in each run
-        self._starters: Recent[str, str] = Recent(_REMEMBERED)  # the session that started each nested run
+        self.starters: Recent[str, str] = Recent(_REMEMBERED)  # the session that started each run
 
     def ticket(self, request: Request, choice: Choice, settings: Settings) -> Ticket:
         labels, body = request.labels, request.body
@@ -44,29 +44,31 @@ class Identifier:
         cap = body.output_cap
         return Ticket(
             request.id,
-            labels.caller,
-            priority,
-            role,
-            labels.group,
-            session,
-            labels.parent and self._parent(labels.parent),
-            recognised,
-            choice.model,
-            weighted_size(body.data) if settings.context_pool else len(body.data),
-            cap and cap * body.choices,
-            labels.max_wait,
+            caller=labels.caller,
+            priority=priority,
+            role=role,
+            group=labels.group,
+            session=session,
+            parent=labels.parent and self._parent(labels.parent),
+            run=request.run,
+            recognised=recognised,
+            model=choice.model,
+            size=weighted_size(body.data) if settings.context_pool else len(body.data),
+            max_output=cap and cap * body.choices,
+            max_wait=labels.max_wait,
         )
 
-    def served(self, request: Request, ticket: Ticket) -> None:
-        run = request.labels.parent
-        if run and ticket.session and run.startswith(RUN_PREFIX):
-            self._latest[run] = ticket.session
+    def served(self, ticket: Ticket) -> None:
+        if ticket.run and ticket.session:
+            self._latest[ticket.run] = ticket.session
 
     def _parent(self, parent: str) -> str:
-        """A nested run is named OUTER.INNER. Its parent is the session that was at work in the outer run."""
+        """A run stands for the session that started it. One inside another is named OUTER.INNER."""
         if not parent.startswith(RUN_PREFIX):
             return parent
-        outer = parent.rpartition(".")[0]
-        if starter := outer and (self._starters.get(parent) or self._latest.get(outer)):
-            self._starters[parent] = starter
+        starter, outer = self.starters.get(parent), parent
+        while not starter and (outer := outer.rpartition(".")[0]):
+            starter = self._latest.get(outer) or self.starters.get(outer)
+        if starter:
+            self.starters[parent] = starter
         return starter or parent

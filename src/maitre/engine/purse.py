@@ -1,12 +1,12 @@
 """One call's money: an early refusal, a hold for each attempt, and each attempt's settlement."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from msgspec import structs
 
 from maitre.core.budget import Account
+from maitre.core.clock import day_of, now_ms
 from maitre.core.errors import CallError
 from maitre.core.extensions import Call
 from maitre.core.money import show_usd, usd_text
@@ -18,7 +18,6 @@ from maitre.scheduling.messages import Ticket
 from maitre.spend.book import Lack
 from maitre.spend.bound import Bound, bound
 from maitre.spend.claims import Claim
-from maitre.spend.clock import day_of
 from maitre.spend.ledger import MOST_UNWRITTEN, unsent
 from maitre.spend.prices import FREE
 from maitre.spend.treasury import Treasury
@@ -63,7 +62,7 @@ class Purse:
             return
         accounts = ledger.budgets.accounts(self._new_entry().payer)
         if usd := self._most(accounts):
-            if not all(map(ledger.balances.__contains__, accounts)):
+            if not ledger.failure and not all(account in ledger.balances for account in accounts):
                 await ledger.flush(accounts)
             for account in accounts:
                 balance = ledger.balances.get(account)
@@ -74,17 +73,19 @@ class Purse:
         """Begin an attempt. False: other calls' holds are in the way, and `wake` is called when to try again."""
         treasury, entry = self._treasury, self._new_entry()
         accounts = () if self._price is FREE else treasury.ledger.budgets.accounts(entry.payer)
-        if usd := self._most(accounts):
+        enforced = any(account.budget.enforced for account in accounts)
+        if (usd := self._most(accounts)) and (enforced or not treasury.ledger.failure):
             assert self._bound
             claim = self._claim = self._claim or Claim(usd, self._ticket.priority, wake)
             hold = structs.replace(
                 entry, held=usd, basis="uncertain", usd=usd, rates=rates_text(self._bound.rates), calls=1
             )
-            if blocked := treasury.claims.behind(claim, accounts) or await self._store(hold, accounts):
+            if blocked := treasury.claims.behind(claim, accounts) or await self._store(hold, enforced):
                 treasury.claims.add(claim, blocked)
                 treasury.review_soon()
                 return False
-            self._dispatch.cap_output(self._bound.output_cap)
+            if enforced:
+                self._dispatch.cap_output(self._bound.output_cap)
         self._stop_claiming()
         self._entry = self._entry or entry
         self._attempts += 1
@@ -93,9 +94,9 @@ class Purse:
     def settle(self, attempt: Attempt, *, left: bool, retried: bool) -> Entry:
         entry, self._entry = self._entry, None
         assert entry
-        bill(entry, attempt, self._price, len(self._dispatch.request.body.data), left=left)
+        bill(entry, attempt, self._price, self._dispatch.request.body.data, left=left)
         entry.calls = int(attempt.sent and not retried)
-        if attempt.reading.cut_short and self._bound and self._bound.output_cap:
+        if attempt.reading.cut_short and self._dispatch.capped:
             entry.flags = f"{entry.flags} cut_short".lstrip()
         self._treasury.ledger.settle(entry)
         return entry
@@ -109,11 +110,11 @@ class Purse:
     def refused(self, error: CallError, hook: str, account: Account | None = None) -> CallError:
         """Leave an audit row for a refusal."""
         ticket, provider = self._ticket, self._dispatch.choice.provider.name
-        row = Refusal(_now(), ticket.id, ticket.caller, provider, ticket.model or "", hook, error.code, str(error))
+        row = Refusal(now_ms(), ticket.id, ticket.caller, provider, ticket.model or "", hook, error.code, str(error))
         self._treasury.ledger.audit(row, account)
         return error
 
-    async def _store(self, hold: Entry, accounts: tuple[Account, ...]) -> Account | None:
+    async def _store(self, hold: Entry, enforced: bool) -> Account | None:
         """Put the hold on disk, or return the account that has no room for it yet."""
         verdict = self._treasury.ledger.hold(hold)
         try:
@@ -123,7 +124,7 @@ class Purse:
                 self._entry = hold  # it was stored just as the client left
             raise
         except StoreError:
-            if any(account.budget.enforced for account in accounts):
+            if enforced:
                 raise
             return None
         if shortfall is None:
@@ -155,8 +156,8 @@ class Purse:
         resets = f"It resets at {account.resets}" if account.resets else "It does not reset"
         message = (
             f"{account} allows {show_usd(budget.usd)} {'in all' if budget.per == 'total' else 'a ' + budget.per}, "
-            f"of which {show_usd(spent)} is spent, and this call could cost up to ${usd_text(self._bound.usd)}. "
-            f"{resets}. Raise the cap, or lower the call's limit on output tokens"
+            f"of which {show_usd(spent)} is spent, and this call could cost up to ${usd_text(self._bound.usd)} "
+            f"({self._bound.input:,} tokens in, {self._bound.output:,} out). {resets}. Raise the cap, or ask for less"
         )
         return self.refused(CallError("budget_exhausted", message, final=True), "budget", account)
 
@@ -165,7 +166,7 @@ class Purse:
             self._treasury.review_soon()
 
     def _new_entry(self) -> Entry:
-        request, ticket, now = self._dispatch.request, self._ticket, _now()
+        request, ticket, now = self._dispatch.request, self._ticket, now_ms()
         return Entry(
             f"{ticket.id}.{self._attempts + 1}",
             0,
@@ -181,7 +182,3 @@ class Purse:
             request.body.route.path,
             request.body.fields.model or "",
         )
-
-
-def _now() -> int:
-    return time.time_ns() // 10**6

@@ -26,6 +26,7 @@ class Request(Struct, gc=False):
     credentials: Headers  # the client's own provider key
     query: str = ""
     most_urgent: int = INTERACTIVE  # that its key allows
+    run: str | None = None  # the `maitre run` that it comes from
     tried: int = 0  # times that the client has sent it before
 
 

@@ -18,7 +18,7 @@ def shared_facts(servers: Sequence[Facts | None]) -> Facts | None:
     if len(known) == 1:
         return known[0]
     least = min(known, key=lambda facts: (facts.slots is None, facts.slots))
-    return Facts(least.kind, least.slots, least.context_pool, all(facts.one_model for facts in known))
+    return Facts(least.kind, least.slots, least.context_pool, any(facts.one_model for facts in known))
 
 
 def settings_for(rules: QueueTable, facts: Facts | None, *, swapping: bool = False) -> Settings:

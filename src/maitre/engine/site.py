@@ -51,11 +51,16 @@ class Site:
         self._unlisted = [queue for queue in self._unlisted if queue.busy or not queue.config.providers]
         return [*self.queues.values(), *self._unlisted]
 
-    def queue_at(self, key: str) -> Queue:
-        """The queue that a lease client means. One that the config does not have is made with the defaults."""
+    def queue_at(self, key: str, *, keep: bool) -> Queue:
+        """The queue that a lease client means. One that the config does not have is made with the defaults.
+
+        Without `keep`, such a one is empty and is not remembered.
+        """
         config = self.config.queue_at(key)
         if queue := self.queues.get(config.name) or _heir(config, self._unlisted):
             return queue
+        if not keep:
+            return self._new_queue(config)
         if len(self._unlisted) >= _MOST_UNLISTED:
             self._unlisted = [queue for queue in self._unlisted if queue.busy]
         if len(self._unlisted) >= _MOST_UNLISTED:

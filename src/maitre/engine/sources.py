@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-import time
+from collections.abc import AsyncIterable
 
 from maitre.config.resolve import Config
+from maitre.core.clock import now_ms
 from maitre.core.extensions import CostSource, cost_sources
 from maitre.core.recent import Recent
 from maitre.engine.extensions import ExtensionError, load_cost_sources, run_extension
@@ -40,13 +41,15 @@ class Sources:
         problem = None
         try:
             costs = await run_extension(source, patience=_PATIENCE)
-            if not isinstance(costs, list):  # a generator runs its code only now
+            if isinstance(costs, AsyncIterable):
+                costs = await run_extension(_gather, costs, patience=_PATIENCE)
+            elif not isinstance(costs, list):  # a generator runs its code only now
                 costs = await run_extension(list, costs, patience=_PATIENCE)
         except ExtensionError as error:
             costs, problem = [], f"The cost source {name!r} {error}: {error.__cause__}"
         for cost in costs:
             try:
-                entry = cost_entry(name, cost, time.time_ns() // 10**6)
+                entry = cost_entry(name, cost, now_ms())
             except ValueError as error:
                 problem = f"The cost source {name!r} gave a cost that was not counted: {error}"
                 continue
@@ -57,3 +60,7 @@ class Sources:
             log.error("%s", problem)
         self.failures.pop(name, None)
         self.failures |= {name: problem} if problem else {}
+
+
+async def _gather(costs: AsyncIterable[object]) -> list[object]:
+    return [cost async for cost in costs]

@@ -85,7 +85,10 @@ class Swapper:
             async with asyncio.timeout(_PATIENCE):
                 body = {"filename": f"maitre-{cache.file}.bin"}
                 status, _ = await self._http.ask(provider, f"/slots/0?action={action}", body)
-        except (CallError, TimeoutError):
+        except TimeoutError:
+            self._fail(f"a {action} takes over {_PATIENCE} s")
+            return False
+        except CallError:
             return False  # the call itself will find out what is wrong with the server
         if status not in (200, 503):
             self._fail(f"the server answers {status} to a {action}")

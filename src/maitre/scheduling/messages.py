@@ -18,6 +18,7 @@ class Ticket(Struct, frozen=True, gc=False):
     group: str | None = None
     session: str | None = None
     parent: str | None = None
+    run: str | None = None  # the `maitre run` that it comes from
     recognised: bool = False  # the session comes from the prompt, and no client named it
     model: str | None = None
     size: int = 0  # of the request, in bytes of plain text

@@ -5,17 +5,22 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from maitre.scheduling.messages import Ticket
 from maitre.scheduling.settings import Settings
 
-# Waiters that need the same things share a lane, so a blocked lane is passed in one move:
-# the rate limits that apply (as bits), whether it is background, and the model if one loads at a time.
-Lane = tuple[int, bool, str | None]
-
 _FORESIGHT = 300  # grants that `expected` plays out exactly; beyond them it ignores aging
+
+
+class Lane(NamedTuple):
+    """Waiters that need the same things share a lane, so that a blocked lane is passed in one move."""
+
+    needs: int = 0  # the rate limits that apply, as bits
+    background: bool = False
+    model: str | None = None  # if the server loads one at a time
 
 
 class Waiter(Struct, eq=False, gc=False):
@@ -24,7 +29,7 @@ class Waiter(Struct, eq=False, gc=False):
     number: int  # in order of arrival
     turn: int  # its caller's place among the callers, while it is that caller's first
     ancestors: tuple[str, ...] = ()
-    lane: Lane = (0, False, None)
+    lane: Lane = Lane()
     lacked: int = 0  # what it has been short of (as bits), and so keeps from those behind it
     alone: bool = False
     aside_until: float | None = None  # it is out of the line until then, but keeps its place
@@ -242,7 +247,7 @@ class Order:
         served = []
         while picked := trial.first(now, lambda _: True):
             trial.serve(picked[0], now, aged=picked[1])
-            trial.standing.loaded = picked[0].lane[2]
+            trial.standing.loaded = picked[0].lane.model
             served.append(picked[0])
         if len(served) == self.size:
             return served
@@ -267,5 +272,5 @@ class Order:
         if settings.one_model and not settings.fifo:
             too_long = age.skips and now >= age.skipped_since + settings.aging_after
             if age.skips < settings.aging_after_grants and not too_long:
-                firsts.sort(key=lambda waiter: waiter.lane[2] != self.standing.loaded)
+                firsts.sort(key=lambda waiter: waiter.lane.model != self.standing.loaded)
         return firsts

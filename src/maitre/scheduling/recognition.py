@@ -26,8 +26,11 @@ class Recogniser:
 
     def session(self, caller: str, turns: Conversation, new_name: Callable[[], str]) -> str:
         last = len(turns) - 1
-        session = self._find(caller, turns, last) or new_name()
-        marks = [_strict(caller, turns, end) for end in range(max(0, last - _REWRITTEN), last + 1)]
+        known = self._find(caller, turns, last)
+        session = known or new_name()
+        # Many conversations open alike, so one that is new can have only its last turn rewritten, after an exchange.
+        earliest = max(0, last - _REWRITTEN) if known and last > 1 else last - (last > 1)
+        marks = [_strict(caller, turns, end) for end in range(earliest, last + 1)]
         marks.append(_loose(caller, turns, last))
         self._unmark(session, self._marks.get(session) or [])
         if dropped := self._marks.put(session, marks):

@@ -10,7 +10,7 @@ from msgspec import Struct, field, structs
 from maitre.core.labels import BACKGROUND
 from maitre.scheduling import messages as m
 from maitre.scheduling.estimates import Estimates
-from maitre.scheduling.order import Order, Standing, Waiter
+from maitre.scheduling.order import Lane, Order, Standing, Waiter
 from maitre.scheduling.rates import Brake, Charge, Rates
 from maitre.scheduling.settings import Settings
 from maitre.scheduling.slots import Lease, Occupancy, Slots
@@ -196,7 +196,7 @@ class Scheduler:
         ticket, settings = waiter.ticket, self.settings
         needs = 0 if ticket.lease else self._rates.needs(ticket.model) | (_ROOM if settings.context_pool else 0)
         model = ticket.model if settings.one_model else None
-        waiter.lane, waiter.lacked = (needs, ticket.priority >= BACKGROUND and not ticket.lease, model), 0
+        waiter.lane, waiter.lacked = Lane(needs, ticket.priority >= BACKGROUND and not ticket.lease, model), 0
 
     def _put_in(self, waiter: Waiter) -> None:
         self.waiters[waiter.ticket.id] = waiter
@@ -253,9 +253,9 @@ class Scheduler:
         pace = (self.estimates.seconds or 1) / (settings.slots or max(1, len(self.slots.leases)))
         tokens = self.estimates.tokens(waiter.ticket)
         for index, limit in enumerate(settings.limits):
-            if waiter.lane[0] >> index & 1:
+            if waiter.lane.needs >> index & 1:
                 pace = max(pace, limit.per / limit.amount * (tokens if limit.tokens else 1))
-        opens = max(self.brake.until, self._rates.shortage(waiter.lane[0], tokens, self._now)[1]) - self._now
+        opens = max(self.brake.until, self._rates.shortage(waiter.lane.needs, tokens, self._now)[1]) - self._now
         hint = max(opens + pace * (ahead - 1), pace * ahead)
         self._effects.append(m.Refused(waiter.ticket, reason, min(_LONGEST_HINT, max(1, hint))))
 
@@ -344,9 +344,9 @@ class Scheduler:
         self.slots.start(lease or self.slots.take(waiter, now, self._effects), waiter, self._room(waiter), now)
         if ticket.lease:
             return
-        if waiter.lane[0] & ~_ROOM:
+        if waiter.lane.needs & ~_ROOM:
             self._rates.charge(Charge(ticket.id, now, ticket.model, self.estimates.tokens(ticket)))
-        self.order.standing.loaded = waiter.lane[2]
+        self.order.standing.loaded = waiter.lane.model
         if self.brake.gap:
             self.brake.granted(now)
 

@@ -57,7 +57,7 @@ class Slots:
         self.idle = {lease.key: lease for lease in leases if lease.call is None}
         self.by_id = {lease.call.ticket.id: lease for lease in leases if lease.call}
         self.by_id |= {lease.holder.id: lease for lease in leases if lease.holder}
-        self.background = sum(lease.call.lane[1] for lease in leases if lease.call)
+        self.background = sum(lease.call.lane.background for lease in leases if lease.call)
         self.room = sum(lease.room for lease in leases if lease.call)
         self.next_expiry = min((lease.expires for lease in self.idle.values()), default=math.inf)
 
@@ -98,14 +98,14 @@ class Slots:
             return
         self.idle.pop(lease.key, None)
         lease.call, lease.started, lease.room = waiter, now, room
-        self.background += waiter.lane[1]
+        self.background += waiter.lane.background
         self.room += room
 
     def stop(self, lease: Lease, waiter: Waiter) -> None:
         """Take a call off its lease. `keep` or `end` comes next."""
         del self.by_id[waiter.ticket.id]
         lease.call = None
-        self.background -= waiter.lane[1]
+        self.background -= waiter.lane.background
         self.room -= lease.room
 
     def keep(self, lease: Lease, now: float, *, answered: bool) -> bool:

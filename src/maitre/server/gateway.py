@@ -56,7 +56,8 @@ class Gateway:
         tried = request.headers.get("x-stainless-retry-count", "")
         call, data = new_id("call"), await self._bodies.read(request, limits)
         outlet = Outlet(request, route, call, limits.client_timeout)
-        if not in_path.get("parent", "").startswith(RUN_PREFIX):
+        run = in_path["parent"] if in_path.get("parent", "").startswith(RUN_PREFIX) else None
+        if run is None:
             self._lifetime.stay()
         self._lifetime.begin_work()
         try:
@@ -66,7 +67,7 @@ class Gateway:
                     outlet.keep_alive()
                 query = request.rel_url.raw_query_string
                 earlier = int(tried) if len(tried) == 1 and tried in "123456789" else 0
-                asked = Request(call, body, labels, headers, credentials, query, identity.most_urgent, earlier)
+                asked = Request(call, body, labels, headers, credentials, query, identity.most_urgent, run, earlier)
                 return await outlet.finish(await self._engine.run(asked, outlet))
             except CallError as error:
                 return await outlet.fail(error)

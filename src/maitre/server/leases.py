@@ -71,7 +71,7 @@ class _Peer:
         self._writer = writer
         self._claims: dict[tuple[Queue, str], str] = {}
         self._cleanup = contextlib.ExitStack()
-        self._counted = self._keyed = False
+        self._counted = self._greeted = False
 
     def take(self, line: bytes) -> None:
         try:
@@ -144,11 +144,15 @@ class _Peer:
         self._send(op="status", queues=queues, **self._socket.about())
 
     def _hello(self, message: Message) -> None:
-        """Keeps the daemon alive. Its `key`, if any, is a valid maitre key until the connection closes."""
-        if message.key and not self._keyed:
-            self._keyed = True
+        """Keeps the daemon alive. Its `key` is valid, and its `run`'s leases last, until the connection closes."""
+        engine, first, self._greeted = self._socket.engine, not self._greeted, True
+        if first and message.key:
             identity = Identity(message.caller and parse_name(message.caller))
             self._cleanup.enter_context(self._socket.trust.lend(message.key, identity))
+        if first and message.run:
+            self._cleanup.callback(engine.end_run, parse_name(message.run))
+            if message.parent:
+                engine.identifier.starters[message.run] = parse_name(message.parent)
         self._send(op="hello", **self._socket.about())
 
     def _bye(self, _: Message) -> None:
@@ -162,7 +166,7 @@ class _Peer:
         if not message.queue_key or not message.session_key:
             raise ValueError(f"{message.op} requires queueKey and sessionKey")
         session = parse_name(message.session_key)
-        return self._socket.engine.site.queue_at(parse_name(message.queue_key)), session
+        return self._socket.engine.site.queue_at(parse_name(message.queue_key), keep=message.op == "acquire"), session
 
     def _drop(self, claim: tuple[Queue, str]) -> None:
         if id := self._claims.pop(claim, None):

@@ -1,6 +1,5 @@
 """The control API's routes for spend, budgets and outside costs."""
 
-import time
 from datetime import datetime
 from typing import Any
 
@@ -8,13 +7,13 @@ import msgspec
 from aiohttp import web
 
 from maitre.config.schema import parse_budget
+from maitre.core.clock import now_ms, time_of
 from maitre.core.errors import CallError
 from maitre.core.extensions import Cost
 from maitre.core.labels import parse_name
 from maitre.server.control import Control, checked, read_json
 from maitre.server.trust import Identity
 from maitre.spend import reports
-from maitre.spend.clock import time_of
 from maitre.spend.costs import cost_entry
 from maitre.spend.treasury import Treasury
 from maitre.store import reports as sql
@@ -33,7 +32,7 @@ class Money:
         control.add("POST /maitre/costs/(.+)", self._add_costs)
 
     async def _spend(self, request: web.BaseRequest, identity: Identity) -> object:
-        selection, by = checked(reports.parse_query, request.query, identity.scope, _now())
+        selection, by = checked(reports.parse_query, request.query, identity.scope, now_ms())
         report = await self._ledger.read(lambda db: reports.spend(db, selection, by))
         return report | {
             "budgets": await self._states(identity.scope),
@@ -41,7 +40,7 @@ class Money:
         }
 
     async def _entries(self, request: web.BaseRequest, identity: Identity) -> object:
-        (selection, _), limit = checked(reports.parse_query, request.query, identity.scope, _now()), _limit(request)
+        (selection, _), limit = checked(reports.parse_query, request.query, identity.scope, now_ms()), _limit(request)
         found = await self._ledger.read(lambda db: sql.entries(db, selection, limit))
         return {"entries": [reports.entry(entry) for entry in found]}
 
@@ -59,7 +58,7 @@ class Money:
         if budget.name != name:
             raise CallError("invalid_request", "The budget's name differs from the one in the path")
         await self._treasury.set_budget(name, budget)
-        return (await self._ledger.read(lambda db: reports.budget_states(db, [budget], None, _now())))[0]
+        return (await self._ledger.read(lambda db: reports.budget_states(db, [budget], None, now_ms())))[0]
 
     async def _remove_budget(self, _: web.BaseRequest, identity: Identity, name: str) -> object:
         identity.require_admin("Changing a cap")
@@ -71,7 +70,7 @@ class Money:
         identity.require_admin("Reporting a cost")
         given = await read_json(request)
         costs = [checked(_cost, each) for each in (given if isinstance(given, list) else [given])]
-        entries = [checked(cost_entry, checked(parse_name, source), cost, _now()) for cost in costs]
+        entries = [checked(cost_entry, checked(parse_name, source), cost, now_ms()) for cost in costs]
         for entry in entries:
             self._ledger.settle(entry)
         await self._ledger.flush()
@@ -81,7 +80,7 @@ class Money:
 
     async def _states(self, caller: str | None) -> list[dict[str, Any]]:
         budgets, configured = list(self._ledger.budgets.all), list(self._treasury.configured.values())
-        states = await self._ledger.read(lambda db: reports.budget_states(db, budgets, caller, _now()))
+        states = await self._ledger.read(lambda db: reports.budget_states(db, budgets, caller, now_ms()))
         names = {budget.name for budget in configured}
         return [state | {"source": "config" if state["name"] in names else "api"} for state in states]
 
@@ -103,7 +102,3 @@ def _limit(request: web.BaseRequest) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 6 and 0 < int(text) <= sql.MOST_ROWS):
         raise CallError("invalid_request", f"limit is a number from 1 to {sql.MOST_ROWS}")
     return int(text)
-
-
-def _now() -> int:
-    return time.time_ns() // 10**6

@@ -93,7 +93,9 @@ class _Service:
         except OSError as error:
             if not (self._on_demand and error.errno == errno.EADDRINUSE and address == Server().listen):
                 reason = "another program has that port" if error.errno == errno.EADDRINUSE else error.strerror
-                raise MaitreError(f"Cannot listen on {host}:{port}: {reason}. Choose with --listen HOST:PORT") from None
+                raise MaitreError(
+                    f"Cannot listen on {host}:{port}: {reason}. Change [server] listen, or use serve --listen"
+                ) from None
             await web.TCPSite(runner, host, 0, backlog=4096).start()  # its clients learn the port from it
         self._listening = f"{host}:{runner.addresses[0][1]}"
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

@@ -6,11 +6,10 @@ from sqlite3 import Connection
 
 from msgspec import Struct, structs
 
-from maitre.core.budget import Account, Balance, Budget, Payer
+from maitre.core.budget import WARN_AT, Account, Balance, Budget, Payer
 from maitre.store import spend as sql
 from maitre.store.spend import Entry, Refusal
 
-_WARN_AT = (80, 100)
 _MOST_REMEMBERED = 20_000
 
 
@@ -90,8 +89,8 @@ class Book:
             sql.add_refusals(db, batch.refusals)
         for account in batch.asked:
             outcome.balances[account] = self._balance(db, account)
-        for account in batch.refused:  # an enforced cap is seldom reached exactly: its first refusal is its 100%
-            if spent := self._balance(db, account).spent:
+        for account in batch.refused:  # an enforced cap is seldom reached exactly: a refusal near it is its 100%
+            if (spent := self._balance(db, account).spent) * 100 >= max(1, account.budget.usd * WARN_AT):
                 self._alert(db, Alert(account, 100, spent), outcome)
         return outcome
 
@@ -115,7 +114,7 @@ class Book:
             sql.remove_holds(db, held)
         for account in charged:
             spent = self._balances[account].spent
-            for percent in _WARN_AT:
+            for percent in (WARN_AT, 100):
                 if spent and spent * 100 >= account.budget.usd * percent:
                     self._alert(db, Alert(account, percent, spent), outcome)
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from maitre.core.money import MOST_CHARGE
 from maitre.core.price import Price, Rates, cost
 from maitre.core.usage import Usage
 from maitre.dialects.extent import read_extent
@@ -14,6 +15,8 @@ TOKENS_PER_TOOL_USE = 20_000
 class Bound(Struct, gc=False):
     usd: int
     rates: Rates
+    input: int
+    output: int
     output_cap: int | None  # to send along, where nothing else bounds the output
 
 
@@ -36,7 +39,7 @@ def bound(body: Body, price: Price, default_max_tokens: int) -> Bound:
         rates = price.rates(tokens, variant)
         usd = cost(rates, _dearest_usage(rates, body, tokens, output, extent.tool_uses))
         if dearest is None or usd > dearest.usd:
-            dearest = Bound(usd, rates, sent)
+            dearest = Bound(min(usd, MOST_CHARGE), rates, tokens, output, sent)
     assert dearest
     return dearest
 

@@ -28,5 +28,10 @@ _MODELS = {
 _CEILINGS = {model: tokens for tokens, models in _MODELS.items() for model in models.split()}
 
 
+def family(model: str) -> str:
+    """A model's name without its maker's prefix and its date."""
+    return _DATED.sub("", model.lower().rpartition("/")[2])
+
+
 def ceiling(model: str) -> int | None:
-    return _CEILINGS.get(_DATED.sub("", model.lower().rpartition("/")[2]))
+    return _CEILINGS.get(family(model))

@@ -2,10 +2,10 @@
 
 from datetime import datetime
 
+from maitre.core.clock import day_of, milliseconds_of
 from maitre.core.extensions import Cost
 from maitre.core.labels import parse_name
-from maitre.core.money import parse_usd
-from maitre.spend.clock import day_of, milliseconds_of
+from maitre.core.money import MOST_CHARGE, parse_usd
 from maitre.store.spend import Entry
 
 
@@ -22,6 +22,8 @@ def cost_entry(source: str, cost: object, now_ms: int) -> Entry:
             parse_name(text)
         except ValueError as error:
             raise ValueError(f"{field}: {error}") from None
+    if (usd := parse_usd(cost.usd)) > MOST_CHARGE:
+        raise ValueError("usd: one cost is at most a million dollars")
     at = milliseconds_of(cost.at) if cost.at else now_ms
     who = (cost.caller, cost.project or "", names["provider"], cost.model or "")
-    return Entry(f"{source}\n{cost.id}", 0, at, day_of(at), *who, endpoint=f"source:{source}", usd=parse_usd(cost.usd))
+    return Entry(f"{source}\n{cost.id}", 0, at, day_of(at), *who, endpoint=f"source:{source}", usd=usd)

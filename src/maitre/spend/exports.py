@@ -8,10 +8,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from maitre.core.cells import read_days, read_numbers
+from maitre.core.cells import is_blank, read_days, read_numbers
 from maitre.core.errors import MaitreError
 from maitre.core.money import DOLLAR, usd_text
 from maitre.core.sheet import Sheet, column_name, read_sheet
+from maitre.spend.ceilings import family
 
 # The names of each column, best first, as OpenAI, Anthropic, OpenRouter, DeepSeek and people write them.
 _COLUMNS = {
@@ -22,7 +23,6 @@ _COLUMNS = {
     "currency": "amount_currency currency",
 }
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum)\b.{0,20}", re.IGNORECASE)
-_VERSION = re.compile(r"-(\d{4}-\d\d-\d\d|\d{8}|latest)$")
 
 Sums = dict[tuple[str, str], Counter[str]]  # by day and model: "usd" and "output"
 
@@ -32,6 +32,7 @@ class Export:
     sums: Sums
     measures: tuple[str, ...]  # of "usd" and "output", those that it has
     by_model: bool
+    without_cost: list[int]  # lines that name a model and give no cost
 
 
 def read_export(path: Path, named: dict[str, str], decimal: str | None, date_order: str | None) -> Export:
@@ -88,13 +89,18 @@ def _sum(sheet: Sheet, places: dict[str, int], decimal: str | None, date_order: 
         numbers = read_numbers(column(role), decimal, whole=role == "output", usual=usual)
         for key, number in zip(keys, numbers, strict=True):
             sums[key][role] += round(number * (DOLLAR if role == "usd" else 1))
-    return Export(sums, measures, by_model)
+    uncosted = [
+        line
+        for line, cells in sheet.rows
+        if "usd" in places and by_model and cells[places["model"]] and is_blank(cells[places["usd"]])
+    ]
+    return Export(sums, measures, by_model, uncosted)
 
 
 def model_key(name: str) -> str:
     """One name for `openai/gpt-4o`, `gpt-4o-2024-08-06, input` and the like; or `Claude Opus 4.5` and its id."""
-    model = re.split(r",|\|", name.lower().removeprefix("batch api |"))[0].strip().rpartition("/")[2]
-    return _VERSION.sub("", re.sub(r"[\s._]+", "-", model))
+    model = re.split(r",|\|", name.lower().removeprefix("batch api |"))[0].strip()
+    return family(re.sub(r"[\s._]+", "-", model))
 
 
 def compare(export: Export, ledger_rows: Iterable[dict[str, Any]], tolerance: int) -> dict[str, Any]:
@@ -122,4 +128,8 @@ def compare(export: Export, ledger_rows: Iterable[dict[str, Any]], tolerance: in
         rows.append({"day": day, "model": model or None} | side_by_side(*sides))
         for total, side in zip(totals, sides, strict=True):
             total.update(side)
-    return side_by_side(*totals) | {"agrees": all(row["agrees"] for row in rows), "rows": rows}
+    return side_by_side(*totals) | {
+        "agrees": all(row["agrees"] for row in rows),
+        "rows": rows,
+        "lines_without_cost": export.without_cost,
+    }

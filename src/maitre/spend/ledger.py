@@ -20,7 +20,7 @@ from maitre.store.spend import Entry, Refusal
 T = TypeVar("T")
 MOST_UNWRITTEN = 500_000  # entries kept in memory while the ledger cannot be written
 _RETRY_AFTER = 0.5
-_GATHER_FOR = 0.01  # seconds after a commit that nobody waited for, so that the next one has more to write
+_GATHER_FOR = 0.01  # seconds; settlements that follow each other closely go together, as nobody waits for them
 _MOST_BALANCES = 50_000
 
 log = logging.getLogger("maitre")
@@ -39,6 +39,7 @@ class Ledger:
         self._verdicts: list[asyncio.Future[Shortfall | None]] = []
         self._watchers: list[asyncio.Future[None]] = []
         self._loop = asyncio.get_running_loop()
+        self._gathering = False
         self._wanted = asyncio.Event()
         self._wanted.set()  # the first commit recovers from the last run
         self._writing = asyncio.create_task(self._write())
@@ -53,7 +54,10 @@ class Ledger:
     def settle(self, entry: Entry) -> None:
         """It is kept until it has been written, however long that takes."""
         self._next.entries.append(entry)
-        self._wanted.set()
+        if not self._gathering:
+            self._gathering = True
+            self._wanted.set()
+            self._loop.call_later(_GATHER_FOR, self._gathered)
 
     def audit(self, refusal: Refusal, account: Account | None) -> None:
         if len(self._next.refusals) < MOST_UNWRITTEN:
@@ -96,6 +100,12 @@ class Ledger:
             except OSError as error:
                 log.error("%d ledger entries are lost (%s). Their holds will be charged in full", self.unwritten, error)
 
+    def _gathered(self) -> None:
+        self._gathering = bool(self._next.entries) and not self.failure
+        if self._gathering:
+            self._wanted.set()
+            self._loop.call_later(_GATHER_FOR, self._gathered)
+
     async def _write(self) -> None:
         while True:
             await self._wanted.wait()
@@ -106,13 +116,17 @@ class Ledger:
                 outcome = await self.database.write(functools.partial(self._book.apply, budgets=budgets, batch=batch))
             except StoreError as error:
                 self._failed(batch, verdicts, error)
+            except Exception as error:  # a bug must refuse capped calls, not leave them waiting for ever
+                if not self.failure:
+                    log.exception("The ledger's writer failed")
+                self._failed(batch, verdicts, StoreError(f"The ledger's writer failed: {error!r}"))
             else:
                 self._committed(batch, verdicts, budgets, outcome)
             for watcher in watchers:
                 if not watcher.done():
                     watcher.set_result(None)
-            if self.failure or (batch.entries and not (self._verdicts or self._watchers or verdicts)):
-                await asyncio.sleep(0.05 if self.failure else _GATHER_FOR)
+            if self.failure:
+                await asyncio.sleep(0.05)
 
     def _committed(self, batch: Batch, verdicts: list[asyncio.Future[Any]], budgets: Budgets, outcome: Outcome) -> None:
         if not self._book.recovered:

@@ -37,7 +37,7 @@ class Prices:
         return price
 
     async def _look_up(self, provider: Provider, model: str) -> Price | None:
-        table = self._table(f"{provider.name}/{model}") or self._table(model)
+        table = self._table(f"{provider.name}/{model}", model)
         if provider.self_hosted or (table and table.context_window and table.max_output):
             return _configured(table, None, model) if table else FREE
         if not self._catalog_loaded:
@@ -50,9 +50,11 @@ class Prices:
             return _configured(table, listed, model)
         return listed and structs.replace(listed, max_output=ceiling(model))
 
-    def _table(self, name: str) -> PriceTable | None:
-        patterns = (table for pattern, table in self._tables.items() if matches(pattern, name))
-        return self._tables.get(name) or next(patterns, None)
+    def _table(self, *names: str) -> PriceTable | None:
+        """An exact name goes before any pattern, and patterns go in the file's order."""
+        exact = map(self._tables.get, names)
+        patterns = (table for key, table in self._tables.items() if any(matches(key, name) for name in names))
+        return next(filter(None, exact), None) or next(patterns, None)
 
 
 def _configured(table: PriceTable, listed: Price | None, model: str) -> Price:

@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import structs
 
-from maitre.core.budget import Balance, Budget
+from maitre.core.budget import WARN_AT, Balance, Budget
+from maitre.core.clock import day_of, milliseconds_of, time_of
 from maitre.core.errors import suggest
 from maitre.core.labels import one_of, parse_name
 from maitre.core.money import usd_text
 from maitre.core.patterns import matches
 from maitre.core.units import parse_duration
-from maitre.spend.clock import day_of, milliseconds_of, time_of
 from maitre.store import reports as sql
 from maitre.store.reports import DIMENSIONS, MOST_ROWS, Selection
 from maitre.store.spend import Entry, balances
@@ -95,7 +95,13 @@ def budget_states(db: Connection, budgets: list[Budget], caller: str | None, now
 
 
 def _state(budget: Budget, balance: Balance) -> dict[str, str]:
-    state = "exhausted" if balance.spent >= budget.usd else "warning" if balance.spent * 5 >= budget.usd * 4 else "ok"
+    state = (
+        "exhausted"
+        if balance.spent >= budget.usd
+        else "warning"
+        if balance.spent * 100 >= budget.usd * WARN_AT
+        else "ok"
+    )
     amounts = {
         "spent_usd": balance.spent,
         "held_usd": balance.held,

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import os
-import time
 from pathlib import Path
 
 import msgspec
+
+from maitre.core.clock import now_ms
 
 _FLUSH_AFTER = 0.1
 _ROTATE_AT = 64 * 2**20
@@ -28,7 +29,7 @@ class EventLog:
         if not self._lines:
             asyncio.get_running_loop().call_later(_FLUSH_AFTER, self.flush)
         known = {name: value for name, value in fields.items() if value is not None}
-        self._lines.append(msgspec.json.encode({"ts": time.time_ns() // 10**6, "event": event, **known}) + b"\n")
+        self._lines.append(msgspec.json.encode({"ts": now_ms(), "event": event, **known}) + b"\n")
 
     def flush(self) -> None:
         lines, self._lines = self._lines, []

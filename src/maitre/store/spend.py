@@ -157,13 +157,18 @@ def add_refusals(db: Connection, refusals: Sequence[Refusal]) -> None:
 
 
 def budgets(db: Connection) -> list[Budget]:
-    return [msgspec.json.decode(text, type=Budget) for (text,) in db.execute("SELECT definition FROM budgets")]
+    """Those set at run time, less the caps of generated `maitre run` callers that have been still for 30 days."""
+    query = f"""SELECT definition FROM budgets
+        WHERE name NOT GLOB 'run:*-{"[0-9a-f]" * 6}' OR day > date('now', '-30 days')
+        OR EXISTS (SELECT 1 FROM totals INDEXED BY totals_of_caller WHERE by_session = 0
+            AND caller = json_extract(definition, '$.caller') AND totals.day > date('now', '-30 days'))"""
+    return [msgspec.json.decode(text, type=Budget) for (text,) in db.execute(query)]
 
 
 def set_budget(db: Connection, name: str, budget: Budget | None) -> None:
     db.execute("DELETE FROM budgets WHERE name = ?", (name,))
     if budget:
-        db.execute("INSERT INTO budgets VALUES (?, ?)", (name, msgspec.json.encode(budget).decode()))
+        db.execute("INSERT INTO budgets VALUES (?, ?, date('now'))", (name, msgspec.json.encode(budget).decode()))
 
 
 def _as_json(attempts: Iterable[str]) -> str:

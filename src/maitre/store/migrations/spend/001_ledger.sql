@@ -75,7 +75,8 @@ CREATE TABLE totals (
 ) WITHOUT ROWID;
 CREATE INDEX totals_of_caller ON totals (caller, day) WHERE by_session = 0;
 
-CREATE TABLE budgets (name TEXT PRIMARY KEY, definition TEXT NOT NULL) WITHOUT ROWID;
+-- Those that were set at run time.
+CREATE TABLE budgets (name TEXT PRIMARY KEY, definition TEXT NOT NULL, day TEXT NOT NULL) WITHOUT ROWID;
 
 -- Warnings that were given, so that a restart does not repeat them.
 CREATE TABLE alerts (

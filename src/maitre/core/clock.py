@@ -1,9 +1,14 @@
 """Days and times as the ledger writes them: always UTC."""
 
 import functools
+import time
 from datetime import UTC, date, datetime, timedelta
 
 _DAY_MS = 86_400_000
+
+
+def now_ms() -> int:
+    return time.time_ns() // 10**6
 
 
 def day_of(milliseconds: int) -> str:
