@@ -33,7 +33,7 @@ def reconcile(
     if export.without_cost:
         warn(f"{len(export.without_cost)} rows give no cost and add nothing, from line {export.without_cost[0]} on")
     days = [day for day, _ in export.sums]
-    report = fetch("spend", by="day,model", since=min(days), until=max(days), provider=provider)
+    report = fetch("spend", by="day,model", since=min(days), until=max(days), provider=provider, limit=100_000)
     if not report["complete"]:
         raise MaitreError("The ledger has too many days and models in that span; split the export")
     result = compare(export, report["rows"], checked("--tolerance", parse_usd, tolerance))

@@ -34,6 +34,7 @@ def spend(
     provider: Pattern = None,
     model: Pattern = None,
     as_json: JsonFlag = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="The most rows. Default: 1,000; for CSV 100,000.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the rows as CSV.")] = False,
 ) -> None:
     """Show what was spent, and the state of each budget."""
@@ -43,14 +44,15 @@ def spend(
         return
     if as_json and as_csv:
         raise MaitreError("Choose --json or --csv")
+    limit = limit or (100_000 if as_csv else None)
     who = {"caller": caller, "project": project, "session": session, "intent": intent}
-    report = fetch("spend", by=by, since=since, until=until, provider=provider, model=model, **who)
+    report = fetch("spend", by=by, since=since, until=until, provider=provider, model=model, limit=limit, **who)
     if as_json:
         print_json(report)
         return
     (_print_csv if as_csv else _print_report)(report)
     if not report["complete"]:
-        warn(f"Only {len(report['rows']):,} rows are listed; narrow the report for the rest")
+        warn(f"Only {len(report['rows']):,} rows are listed; raise --limit or narrow the report")
     if report["unwritten"]:
         warn(f"{report['unwritten']:,} entries are not in these figures, as the ledger cannot be written")
 

@@ -33,7 +33,8 @@ class Money:
 
     async def _spend(self, request: web.BaseRequest, identity: Identity) -> object:
         selection, by = checked(reports.parse_query, request.query, identity.scope, now_ms())
-        report = await self._ledger.read(lambda db: reports.spend(db, selection, by))
+        limit = _limit(request, 1000)
+        report = await self._ledger.read(lambda db: reports.spend(db, selection, by, limit))
         return report | {
             "budgets": await self._states(identity.scope),
             "unwritten": self._ledger.unwritten if self._ledger.failure else 0,
@@ -97,8 +98,8 @@ def _cost(given: object) -> Cost:
     return Cost(**given)
 
 
-def _limit(request: web.BaseRequest) -> int:
-    text = request.query.get("limit", "100")
-    if not (text.isascii() and text.isdigit() and len(text) < 6 and 0 < int(text) <= sql.MOST_ROWS):
+def _limit(request: web.BaseRequest, usual: int = 100) -> int:
+    text = request.query.get("limit", str(usual))
+    if not (text.isascii() and text.isdigit() and len(text) < 7 and 0 < int(text) <= sql.MOST_ROWS):
         raise CallError("invalid_request", f"limit is a number from 1 to {sql.MOST_ROWS}")
     return int(text)

@@ -16,7 +16,7 @@ from maitre.core.money import usd_text
 from maitre.core.patterns import matches
 from maitre.core.units import parse_duration
 from maitre.store import reports as sql
-from maitre.store.reports import DIMENSIONS, MOST_ROWS, Selection
+from maitre.store.reports import DIMENSIONS, Selection
 from maitre.store.spend import Entry, balances
 
 _AMOUNTS = {
@@ -65,10 +65,10 @@ def _start(text: str, now_ms: int) -> tuple[str, int | None]:
         raise ValueError("since is a day (2026-12-01), a time, a duration (7d, 2h), today or month") from None
 
 
-def spend(db: Connection, selection: Selection, by: tuple[str, ...]) -> dict[str, Any]:
-    rows = sql.sums(db, selection, by)
-    complete = len(rows) <= MOST_ROWS
-    rows = sorted(rows[:MOST_ROWS], key=lambda row: row.get("day", ""))
+def spend(db: Connection, selection: Selection, by: tuple[str, ...], limit: int) -> dict[str, Any]:
+    rows = sql.sums(db, selection, by, limit + 1)
+    complete = len(rows) <= limit
+    rows = sorted(rows[:limit], key=lambda row: row.get("day", ""))
     total = sql.sums(db, selection, ())[0] | {"held": sql.held(db, selection)}
     return _shown(total) | {"by": by, "rows": [_shown(row) for row in rows], "complete": complete}
 

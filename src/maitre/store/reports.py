@@ -10,7 +10,7 @@ from maitre.core.patterns import matches
 from maitre.store.spend import MEASURES, Entry, Refusal, holds, matching
 
 DIMENSIONS = (*SCOPES, "session", "intent", "day")
-MOST_ROWS = 10_000
+MOST_ROWS = 100_000
 
 
 class Selection(Struct, frozen=True):
@@ -28,7 +28,7 @@ class Selection(Struct, frozen=True):
         return where, values
 
 
-def sums(db: Connection, selection: Selection, by: tuple[str, ...]) -> list[dict[str, Any]]:
+def sums(db: Connection, selection: Selection, by: tuple[str, ...], limit: int = 1) -> list[dict[str, Any]]:
     """Days in order, and anything else dearest first. With no `by`, the one row of totals."""
     where, values = selection.where()
     if selection.since_ms is None:
@@ -38,7 +38,7 @@ def sums(db: Connection, selection: Selection, by: tuple[str, ...]) -> list[dict
         source, measures = f"ledger WHERE {where}", list(MEASURES.values())
     columns = [*by, *(f"coalesce(sum({measure}), 0)" for measure in measures)]
     order = ["day DESC"] * ("day" in by) + [f"{len(by) + 1} DESC", *by]
-    grouping = f"GROUP BY {', '.join(by)} ORDER BY {', '.join(order)} LIMIT {MOST_ROWS + 1}" if by else ""
+    grouping = f"GROUP BY {', '.join(by)} ORDER BY {', '.join(order)} LIMIT {limit}" if by else ""
     rows = db.execute(f"SELECT {', '.join(columns)} FROM {source} {grouping}", values)
     return [dict(zip((*by, *MEASURES), row, strict=True)) for row in rows]
 
