@@ -44,6 +44,10 @@ class Home:
         return self.state / "spend.db"
 
     @property
+    def queue_db(self) -> Path:
+        return self.state / "queue.db"
+
+    @property
     def socket(self) -> Path:
         return self.state / "maitre.sock"
 

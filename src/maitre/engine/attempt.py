@@ -66,7 +66,7 @@ class Attempt:
                     self.reading.read_whole(reply.body)
         finally:
             self.sent = exchange.sent
-        self.done = True
+        self.done, reply.refused = True, self.failed and not self.reading.pieces
         return reply
 
     @property

@@ -14,7 +14,7 @@ from maitre.spend.prices import FREE
 from maitre.store.spend import Entry
 
 _NOTHING = Usage()
-_GAVE_UP = (504, 524)  # a proxy stopped waiting, while the model may have gone on
+GAVE_UP = (504, 524)  # a proxy stopped waiting, while the model may have gone on
 _ATTACHMENT = re.compile(rb"[A-Za-z0-9+/\\]{4096,}")
 _TOKENS_PER_ATTACHMENT = 1500
 
@@ -48,7 +48,7 @@ def bill(entry: Entry, attempt: Attempt, price: Price | None, request: bytes, *,
 
 def _used(attempt: Attempt, request: bytes, *, left: bool) -> tuple[str, Usage]:
     reading, usage = attempt.reading, attempt.reading.usage
-    if attempt.status in _GAVE_UP:
+    if attempt.status in GAVE_UP:
         return "uncertain", Usage(_input_tokens(request))
     if (
         not attempt.sent

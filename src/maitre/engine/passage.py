@@ -57,6 +57,8 @@ class Passage:
         queue, ticket = self._queue, self._ticket
         if swapper := queue.swapper if queue.scheduler.settings.swapping else None:
             await swapper.before(self._dispatch.choice.provider, ticket)
+        if before_send := self._dispatch.request.before_send:
+            await before_send()
         attempt, step, left = Attempt(streams=self._dispatch.request.body.streams), NOTHING, False
         try:
             reply = await self._dispatch.send(attempt, sink, self._survey.facts, waited)

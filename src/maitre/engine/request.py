@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from msgspec import Struct
@@ -28,6 +29,7 @@ class Request(Struct, gc=False):
     most_urgent: int = INTERACTIVE  # that its key allows
     run: str | None = None  # the `maitre run` that it comes from
     tried: int = 0  # times that the client has sent it before
+    before_send: Callable[[], Awaitable[None]] | None = None  # the last step before each attempt
 
 
 class Reply(Struct, gc=False):
@@ -37,6 +39,7 @@ class Reply(Struct, gc=False):
     headers: Headers
     body: bytes
     is_stream: bool = False
+    refused: bool = False  # it is an error, with no output before it
 
 
 class Sink(Protocol):

@@ -4,11 +4,12 @@ from aiohttp import web
 
 from maitre.backends.http import VIA
 from maitre.core.errors import CallError
-from maitre.core.labels import split_path
+from maitre.core.labels import MAX_LENGTH, split_path
 from maitre.core.lease import RUN_PREFIX
 from maitre.dialects.requests import Body
 from maitre.dialects.routes import ROUTES, Route, dialect_of
 from maitre.engine.engine import Engine
+from maitre.engine.repeats import Repeats
 from maitre.engine.request import Request, new_id
 from maitre.server.control import Control
 from maitre.server.intake import Bodies, sort_headers
@@ -19,8 +20,9 @@ from maitre.server.trust import Identity, Trust
 
 
 class Gateway:
-    def __init__(self, engine: Engine, trust: Trust, control: Control, lifetime: Lifetime) -> None:
+    def __init__(self, engine: Engine, repeats: Repeats, trust: Trust, control: Control, lifetime: Lifetime) -> None:
         self._engine = engine
+        self._repeats = repeats
         self._trust = trust
         self._control = control
         self._bodies = Bodies()
@@ -68,6 +70,10 @@ class Gateway:
                 query = request.rel_url.raw_query_string
                 earlier = int(tried) if len(tried) == 1 and tried in "123456789" else 0
                 asked = Request(call, body, labels, headers, credentials, query, identity.most_urgent, run, earlier)
+                if route.queued and (key := request.headers.get("idempotency-key")):
+                    if len(key) > MAX_LENGTH:
+                        raise CallError("invalid_request", f"An Idempotency-Key has at most {MAX_LENGTH} characters")
+                    return await outlet.finish(await self._repeats.run(asked, key, outlet))
                 return await outlet.finish(await self._engine.run(asked, outlet))
             except CallError as error:
                 return await outlet.fail(error)

@@ -23,6 +23,7 @@ from maitre.config.source import Source
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
 from maitre.engine.engine import Engine
+from maitre.engine.repeats import Repeats
 from maitre.server.control import Control
 from maitre.server.gateway import Gateway
 from maitre.server.leases import LeaseSocket
@@ -81,7 +82,9 @@ class _Service:
         log.info("Stopped")
 
     async def _listen(self, stack: contextlib.AsyncExitStack) -> str:
-        gateway = Gateway(self._engine, self._trust, self._control, self._lifetime)
+        repeats = Repeats(self._home.queue_db, self._engine.run, self._lifetime)
+        await stack.enter_async_context(repeats.running())
+        gateway = Gateway(self._engine, repeats, self._trust, self._control, self._lifetime)
         server = web.Server(gateway.handle, handler_cancellation=True, access_log=None, read_bufsize=_READ_BUFFER)
         server_logger.addFilter(_is_our_fault)
         runner = web.ServerRunner(server, shutdown_timeout=0.5)
