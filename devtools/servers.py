@@ -35,7 +35,18 @@ def environment(without: str | tuple[str, ...], **settings: str) -> dict[str, st
 
 def at_home(home: Path, **settings: str) -> dict[str, str]:
     """The environment of a maitre that sees nothing of the developer's own config, keys or pi."""
-    without = ("MAITRE_", "PI_", "OPENAI_", "ANTHROPIC_", "OLLAMA_", "GEMINI_", "OPENROUTER_", "GROQ_", "DEEPSEEK_")
+    without: tuple[str, ...] = (
+        "MAITRE_",
+        "PI_",
+        "OPENAI_",
+        "ANTHROPIC_",
+        "OLLAMA_",
+        "GEMINI_",
+        "OPENROUTER_",
+        "GROQ_",
+        "DEEPSEEK_",
+    )
+    without += ("PYTHONDONTWRITEBYTECODE",)  # an installed copy has its bytecode
     return environment(without, **{"MAITRE_HOME": str(home), "PI_CODING_AGENT_DIR": str(home)} | settings)
 
 

@@ -1,22 +1,17 @@
 """The commands. Each module imports what is heavy only when its command runs."""
 
+import importlib
 import sys
 from typing import Annotated
 
 import typer
 
 from maitre import __version__
-from maitre.cli import ask, bench, budget, daemon, init, keys, run, serve, service, spend, status
 from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (serve, run, init, ask, status, daemon, bench):
-    app.add_typer(group.app)
-app.add_typer(spend.app, name="spend")
-app.add_typer(budget.app, name="budget")
-app.add_typer(keys.app, name="keys")
-app.add_typer(service.app, name="service")
+_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench")
+_GROUPS = ("spend", "budget", "keys", "service")  # modules whose commands come after their name
 
 
 def _version(asked: bool) -> None:
@@ -25,16 +20,23 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
 ) -> None:
     """One queue for every LLM call."""
 
 
+def _app(command: str) -> typer.Typer:
+    """Building every command's options takes a tenth of a second, so a module's own name builds only its own."""
+    app = typer.Typer(callback=_root, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    for name in [command] if command in _MODULES + _GROUPS else _MODULES + _GROUPS:
+        app.add_typer(importlib.import_module(f"maitre.cli.{name}").app, name=name if name in _GROUPS else None)
+    return app
+
+
 def main() -> None:
     try:
-        sys.exit(app(prog_name="maitre", standalone_mode=False))
+        sys.exit(_app("".join(sys.argv[1:2]))(prog_name="maitre", standalone_mode=False))
     except (MaitreError, OSError) as error:
         sys.exit(f"maitre: {printable(str(error))}")
     except typer.Abort:

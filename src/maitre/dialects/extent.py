@@ -10,7 +10,7 @@ from maitre.dialects.usage import count, table
 
 TOOL_USES = 10  # held for a provider-run tool that states no limit
 _PROVIDER_TOOLS = ("web_", "file_search", "code_", "image_generation", "mcp", "tool_search", "advisor")
-_LINK_MARKS = (b'url"', b'file_id"', b"item_reference")  # a quick look, before any decoding
+_LINK_MARKS = (b'url"', b"file_id", b"item_ref")  # a quick look, before any decoding
 
 
 class Extent(Struct, gc=False):
