@@ -21,9 +21,12 @@ async def test_agents_on_one_slot_read_little_more_than_one_after_another(serve,
     gateway = await serve(None, "--upstream", llama.url)
     work = Workload("tiny", agents=3, turns=3, labelled=labelled)
     least = (await asyncio.to_thread(run_agents, llama.url + CHAT, work, together=False)).tokens_read
-    learning, learnt = [await asyncio.to_thread(run_agents, gateway.url + CHAT, work) for _ in range(2)]
-    assert learning.tokens_reread < 1800  # one prompt, to find out what a switch loses
-    assert learnt.tokens_read <= 1.15 * least
+    reread = 0
+    while (loss := (await gateway.queue())["switch_loss"]) is None:
+        reread += (await asyncio.to_thread(run_agents, gateway.url + CHAT, work)).tokens_reread
+    assert loss > 0.9
+    assert reread < 1800  # one prompt, to find that out
+    assert (await asyncio.to_thread(run_agents, gateway.url + CHAT, work)).tokens_read <= 1.15 * least
     assert (await gateway.queue())["cache_hit_rate"] > 0.6
 
 

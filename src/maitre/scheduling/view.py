@@ -30,6 +30,7 @@ def view(scheduler: Scheduler, now: float, caller: str | None = None) -> dict[st
         "warm": settings.warm,
         "swapping": settings.swapping,
         "idle_yield": None if not settings.warm else "never" if idle_yield == math.inf else round(idle_yield, 3),
+        "switch_loss": memory.cache.share and round(memory.cache.share, 3),
         "cache_hit_rate": round(memory.cached_tokens / memory.prompt_tokens, 4) if memory.prompt_tokens else None,
     }
 
