@@ -13,6 +13,7 @@ _UNSEEN_WAIT = 30
 _LARGE_READ = 256  # tokens; smaller reads show the server's overhead more than its speed
 _FIRST_SPEED = 500  # tokens a second, until one is measured
 _NO_LOSS = 0.05
+_BREAK_EVEN = 2 / 3  # of the wait: longer gaps save too little to pay for the wait after a session's last reply
 _RELOADS_BETWEEN_TRIALS = 50
 _GENERATIONS = 16
 
@@ -98,7 +99,7 @@ class Warmth:
         wait = self.idle_yield(history.context)
         if self._settings.idle_yield is None:
             gaps = (memory.gaps + history.gaps)[-3:]  # a young session is judged by the queue's others
-            if (len(gaps) == 3 and min(gaps) > wait) or self._begin_trial(ticket.session, history.context):
+            if (len(gaps) == 3 and min(gaps) > wait * _BREAK_EVEN) or self._begin_trial(ticket.session, history.context):
                 return 0, False
         if mid_turn or (history.gaps and history.gaps[-1] <= wait):
             return wait, False
