@@ -99,7 +99,9 @@ class Warmth:
         wait = self.idle_yield(history.context)
         if self._settings.idle_yield is None:
             gaps = (memory.gaps + history.gaps)[-3:]  # a young session is judged by the queue's others
-            if (len(gaps) == 3 and min(gaps) > wait * _BREAK_EVEN) or self._begin_trial(ticket.session, history.context):
+            if (len(gaps) == 3 and min(gaps) > wait * _BREAK_EVEN) or self._begin_trial(
+                ticket.session, history.context
+            ):
                 return 0, False
         if mid_turn or (history.gaps and history.gaps[-1] <= wait):
             return wait, False
