@@ -5,7 +5,6 @@ import functools
 import random
 import shutil
 import statistics
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import httpx2
 
 from devtools.processes import scratch_folder
 from devtools.servers import gateway
-from maitre.core.clock import day_of
+from maitre.core.clock import day_of, now_ms
 from maitre.store import spend as sql
 from maitre.store.database import Database
 from maitre.store.reports import DIMENSIONS
@@ -39,7 +38,7 @@ def _entries(now: int) -> Iterator[sql.Entry]:
 def _full_ledger() -> Path:
     database = Database(_kept.enter_context(scratch_folder()) / "spend.db")
     with contextlib.closing(database):
-        entries = list(_entries(time.time_ns() // 10**6))
+        entries = list(_entries(now_ms()))
         database.transact(lambda db: sql.append(db, entries))
     return database.path
 

@@ -13,10 +13,6 @@ _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _LINE_END = re.compile(rb"\n")
 
 
-def stream_type(dialect: Dialect) -> str:
-    return NDJSON if dialect == "ollama" else SSE
-
-
 def keep_alive(dialect: Dialect) -> bytes | None:
     """Bytes that a client of this dialect skips. Ollama's has none."""
     if dialect == "ollama":
