@@ -13,8 +13,8 @@ from maitre.backends.credentials import Headers
 from maitre.backends.http import Http, NotSent
 from maitre.core.errors import CallError
 from maitre.core.labels import MAX_LENGTH
+from maitre.core.loose import count, table
 from maitre.core.provider import Provider
-from maitre.dialects.usage import count, table
 
 _PATIENCE = 3
 _AFTER_FAILURE = 1

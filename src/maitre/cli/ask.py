@@ -61,8 +61,8 @@ def _usual_model(listing: dict[str, Any]) -> str | None:
 def _pieces(chunks: Iterable[bytes]) -> Iterator[str]:
     import msgspec
 
+    from maitre.core.loose import table
     from maitre.dialects.streams import Splitter
-    from maitre.dialects.usage import table
 
     splitter = Splitter(sse=True)
     for chunk in chunks:

@@ -10,10 +10,10 @@ from threading import Event
 import httpx2
 
 from maitre.core.errors import MaitreError
+from maitre.core.loose import table
 from maitre.dialects.errors import describe_reply
 from maitre.dialects.replies import Part, Reading
 from maitre.dialects.streams import Splitter
-from maitre.dialects.usage import table
 
 # Each is one token in common vocabularies.
 _WORDS = "the a of and with from file code list data error value disk name line test time read call type"

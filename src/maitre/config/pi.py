@@ -14,8 +14,8 @@ from maitre.config.schema import SCHEMA_VERSION
 from maitre.config.tables import ConfigError, Mistake, Parser, boolean, fields, list_of, named, text, whole
 from maitre.core.endpoints import parse_url
 from maitre.core.labels import one_of, parse_name
+from maitre.core.loose import table
 from maitre.core.text import read_text
-from maitre.dialects.usage import table
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|,(?=\s*[}\]])')  # and a trailing comma
 

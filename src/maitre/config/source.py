@@ -16,8 +16,8 @@ from maitre.config.resolve import Config, resolve
 from maitre.config.schema import SCHEMA_VERSION, File, ProviderTable
 from maitre.config.tables import ConfigError, Mistake
 from maitre.core.home import stamp
+from maitre.core.loose import table
 from maitre.core.text import read_text
-from maitre.dialects.usage import table
 
 _POLL = 0.2  # seconds; polled, because a watcher on the folder would also wake for every database write
 

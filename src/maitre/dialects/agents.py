@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import msgspec
 
 from maitre.core.labels import MAX_LENGTH
+from maitre.core.loose import table
 from maitre.dialects.requests import Fields
-from maitre.dialects.usage import table
 
 _CLAUDE = "x-claude-code-session-id"
 _SESSIONS = (

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from maitre.core.loose import count, table
 from maitre.dialects.requests import Body
-from maitre.dialects.usage import count, table
 
 TOOL_USES = 10  # held for a provider-run tool that states no limit
 _PROVIDER_TOOLS = ("web_", "file_search", "code_", "image_generation", "mcp", "tool_search", "advisor")

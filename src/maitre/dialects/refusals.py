@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from maitre.core.loose import table
 from maitre.core.units import parse_duration
-from maitre.dialects.usage import table
 
 
 class Refusal(enum.Enum):
@@ -35,15 +35,23 @@ _REMAINING = re.compile(r"(x|anthropic)-ratelimit-.*remaining.*")
 def classify(status: int, headers: Mapping[str, str], error: dict[str, Any] | None) -> Refusal:
     """Judge by status and code, never by wording. An error under status 200 has only its code."""
     error = error or {}
-    detail = table(error.get("details")).get("error_code")
-    codes = {str(code) for code in (error.get("code"), error.get("type"), detail) if code}
-    if headers.get("x-should-retry") == "false" or any(map(_OUT_OF_MONEY.fullmatch, codes)):
+    codes = _codes(error)
+    if headers.get("x-should-retry") == "false" or is_out_of_money(error):
         return Refusal.PERMANENT
     if status == 402:
         return Refusal.TEMPORARY if "retry-after" in headers else Refusal.PERMANENT
     if status in _BUSY_STATUSES or (status == 200 and codes & _BUSY_CODES):
         return Refusal.TEMPORARY
     return Refusal.OTHER
+
+
+def is_out_of_money(error: dict[str, Any]) -> bool:
+    return any(map(_OUT_OF_MONEY.fullmatch, _codes(error)))
+
+
+def _codes(error: dict[str, Any]) -> set[str]:
+    detail = table(error.get("details")).get("error_code")
+    return {str(code) for code in (error.get("code"), error.get("type"), detail) if code}
 
 
 def retry_after(headers: Mapping[str, str], error: dict[str, Any] | None, now: float) -> float | None:

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from maitre.core.loose import count, table
 from maitre.core.money import parse_usd
 from maitre.core.usage import Usage
-from maitre.dialects.usage import count, read_usage, table
+from maitre.dialects.usage import read_usage
 
 
 class Part(enum.Enum):

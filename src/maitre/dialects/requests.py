@@ -9,8 +9,8 @@ from msgspec import Raw, Struct
 
 from maitre.core.errors import CallError
 from maitre.core.labels import MAX_LENGTH
+from maitre.core.loose import table
 from maitre.dialects.routes import Route
-from maitre.dialects.usage import table
 
 
 class Fields(Struct, gc=False):

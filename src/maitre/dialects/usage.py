@@ -5,21 +5,10 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from maitre.core.loose import count, items, table
 from maitre.core.usage import Usage
 
-_EMPTY: dict[str, Any] = {}
-_MOST_TOKENS = 10**9
 _LEFT_OUT_OF_TOTALS = ("compaction", "advisor_message")
-
-
-def table(value: object) -> dict[str, Any]:
-    """A JSON object, or an empty one in place of anything else. Not to be changed."""
-    return value if isinstance(value, dict) else _EMPTY
-
-
-def count(value: object) -> int:
-    """A token count, or 0 in place of anything else."""
-    return int(value) if isinstance(value, int | float) and 0 < value < _MOST_TOKENS else 0
 
 
 def read_usage(counts: dict[str, Any]) -> Usage | None:
@@ -28,9 +17,7 @@ def read_usage(counts: dict[str, Any]) -> Usage | None:
     if "input_tokens_details" in counts or ("input_tokens" in counts and "total_tokens" in counts):
         return _inclusive(counts, "input_tokens", "output_tokens")
     if "input_tokens" in counts:
-        iterations = counts.get("iterations")
-        apart = [table(step) for step in iterations] if isinstance(iterations, list) else []
-        apart = [step for step in apart if step.get("type") in _LEFT_OUT_OF_TOTALS]
+        apart = [step for step in items(counts.get("iterations")) if step.get("type") in _LEFT_OUT_OF_TOTALS]
         return functools.reduce(_added, map(_exclusive, apart), _exclusive(counts))
     return None
 

@@ -46,6 +46,8 @@ class Queue:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._wake = math.inf
+        self._positions: dict[str, int] = {}
+        self._positions_due = 0.0
 
     @property
     def busy(self) -> bool:
@@ -109,6 +111,16 @@ class Queue:
             "note": slots_note(self.config, self.facts),
             **view(self.scheduler, time.monotonic(), caller),
         }
+
+    def position(self, id: str) -> int | None:
+        """A waiter's place in line. Many may ask at once, so working out the line gets a twentieth of the time."""
+        now = time.monotonic()
+        if id not in self.scheduler.waiters:
+            return None
+        if now > self._positions_due:
+            self._positions = {w.ticket.id: place for place, w in enumerate(self.scheduler.order.expected(now), 1)}
+            self._positions_due = now + 20 * (time.monotonic() - now)
+        return self._positions.get(id, len(self.scheduler.waiters))
 
     def note(self, event: str, ticket: m.Ticket, **fields: object) -> None:
         """Write to the event log. The names of the two keys are those of the lease protocol."""

@@ -127,6 +127,12 @@ class Repeats:
                 delay = RUNS_ON_FOR if flight.sent else 0
                 flight.abandoned = asyncio.get_running_loop().call_later(delay, flight.task.cancel)
 
+    def find(self, caller: str, name: str) -> tuple[str, bool]:
+        """The id of the call in hand that has this key, and whether it was sent."""
+        if (flight := self._flights.get((caller, name))) is None:
+            raise CallError("not_found", "No call with this Idempotency-Key is waiting or running")
+        return flight.call, flight.sent
+
     async def _fly(self, key: sql.Key, flight: _Flight, request: Request) -> None:
         marking: asyncio.Future[None] | None = None
 

@@ -27,6 +27,7 @@ class Gateway:
         self._control = control
         self._bodies = Bodies()
         self._lifetime = lifetime
+        control.add("GET /maitre/calls/(.+)", self._place)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
@@ -49,6 +50,11 @@ class Gateway:
             return await self._control.handle(request, path, identity)
         except CallError as error:
             return error_response(error, "anthropic" if "anthropic-version" in request.headers else dialect_of(path))
+
+    async def _place(self, request: web.BaseRequest, identity: Identity, key: str) -> object:
+        call, sent = self._repeats.find(identity.caller or request.query.get("caller") or "anonymous", key)
+        position = next(filter(None, (queue.position(call) for queue in self._engine.site.every_queue())), None)
+        return {"call": call, "state": "running" if sent and not position else "queued", "position": position}
 
     async def _proxy(
         self, request: web.BaseRequest, route: Route, in_path: dict[str, str], identity: Identity
