@@ -14,6 +14,7 @@ SOURCES = {
     "ollama": ("ollama=*=cpu*", "`brew install ollama`"),
     "nginx": ("nginx", "`apt install nginx` or `brew install nginx`"),
     "wrk": ("wrk", "`apt install wrk` or `brew install wrk`"),
+    "node": ("nodejs>=22.19,<23", "Node 22.19 or newer"),
 }
 INSTALLERS = ("micromamba", "mamba", "conda")
 

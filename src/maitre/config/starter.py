@@ -42,9 +42,11 @@ def write_starter(
     texts = source.read()
     config, fresh = source.parse(texts), not texts.toml.strip()
     reached = {normalise(provider.base_url) for provider in config.providers.values()}
+    host, port = config.file.server.listen
+    gateway = normalise(f"http://{f'[{host}]' if ':' in host else host}:{port}")  # pi may already point at it
     taken, added, text = {*config.providers, *config.file.queues}, [], ""
     for found in _candidates(endpoints, upstream, environ, fresh=fresh):
-        if (endpoint := normalise(found.base_url)) in reached:
+        if (endpoint := normalise(found.base_url)) in reached or (endpoint + "/").startswith(gateway + "/"):
             continue
         reached.add(endpoint)
         names = (found.name if n == 1 else f"{found.name}-{n}" for n in range(1, len(taken) + 2))

@@ -14,7 +14,7 @@ _LONGEST_PATH = 100  # bytes in a socket's address
 
 
 class Message(Struct, rename="camel", omit_defaults=True):
-    op: Literal["acquire", "renew", "release", "cancel", "role", "status", "bye", "hello", "stop"]
+    op: Literal["acquire", "renew", "release", "cancel", "role", "status", "bye", "hello", "route", "stop"]
     queue_key: str | None = None
     session_key: str | None = None
     role: Literal["parent", "child"] | None = None
@@ -24,6 +24,9 @@ class Message(Struct, rename="camel", omit_defaults=True):
     caller: str | None = None
     key: str | None = None
     run: str | None = None
+    provider: str | None = None
+    url: str | None = None
+    priority: str | None = None
 
 
 @contextlib.contextmanager

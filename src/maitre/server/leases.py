@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
+from maitre.config.pi import place
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home
-from maitre.core.labels import ROLES, parse_name
+from maitre.core.labels import ROLES, parse_name, parse_priority
 from maitre.core.lease import MAX_LINE, Message, short_path
 from maitre.engine.engine import Engine
 from maitre.engine.identify import Rank
@@ -99,7 +100,8 @@ class _Peer:
         if len(self._claims) >= _MOST_CLAIMS:
             raise ValueError(f"a connection can hold or await at most {_MOST_CLAIMS} leases")
         role = message.role or "parent"
-        rank = self._socket.engine.identifier.ranks.get((session, None)) or Rank(ROLES[role], role, None)
+        priority = parse_priority(message.priority) if message.priority else ROLES[role]
+        rank = self._socket.engine.identifier.ranks.get((session, None)) or Rank(priority, role, None)
         caller, group, parent = (text and parse_name(text) for text in (message.caller, message.group, message.parent))
         id = self._claims[claim] = new_id("lease")
         ticket = m.Ticket(id, caller or "anonymous", rank.priority, rank.role, group or None, session, parent or None)
@@ -154,6 +156,14 @@ class _Peer:
             if message.parent:
                 engine.identifier.starters[message.run] = parse_name(message.parent)
         self._send(op="hello", **self._socket.about())
+
+    def _route(self, message: Message) -> None:
+        if not message.provider or not message.url:
+            raise ValueError("route requires provider and url")
+        queue, provider = place(self._socket.engine.site.config, message.provider, message.url)
+        warn_after = queue.rules.warn_after if queue else math.inf
+        warns = {"warnAfterMs": round(warn_after * 1000)} if warn_after < math.inf else {}
+        self._send(op="route", queueKey=queue and queue.name, provider=provider, **warns)
 
     def _bye(self, _: Message) -> None:
         self._writer.close()
