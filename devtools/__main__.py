@@ -4,9 +4,10 @@ import sys
 
 from devtools import Unavailable
 from devtools.model import model_file
+from devtools.pi import node_modules
 from devtools.programs import program
 
 try:
-    print(program("llama-server"), program("ollama"), model_file(layers=3), sep="\n")
+    print(program("llama-server"), program("ollama"), model_file(layers=3), node_modules(), sep="\n")
 except Unavailable as error:
     sys.exit(str(error))

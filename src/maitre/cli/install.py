@@ -1,5 +1,7 @@
 """`maitre install`: maitre's plugins for other programs."""
 
+import json
+import sys
 from typing import Annotated
 
 import typer
@@ -18,5 +20,5 @@ def pi(undo: Annotated[bool, typer.Option("--undo", help="Remove it.")] = False)
     if undo:
         print(f"Removed {folder}." if integrations.remove(folder) else "The extension is not installed.")
         return
-    integrations.place(folder, integrations.shipped("pi"))
-    print(f"Installed {folder}.")
+    integrations.place(folder, integrations.shipped("pi") | {"python.json": json.dumps(sys.executable).encode()})
+    print(f"Installed {folder}. Start pi, or type /reload in it.")
