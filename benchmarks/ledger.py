@@ -39,7 +39,7 @@ def _full_ledger() -> Path:
     database = Database(_kept.enter_context(scratch_folder()) / "spend.db")
     with contextlib.closing(database):
         entries = list(_entries(now_ms()))
-        database.transact(lambda db: sql.append(db, entries))
+        database.write_now(lambda db: sql.append(db, entries))
     return database.path
 
 

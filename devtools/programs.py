@@ -12,6 +12,7 @@ from devtools.cache import cached
 SOURCES = {
     "llama-server": ("llama.cpp=*=cpu*", "`brew install llama.cpp`"),
     "ollama": ("ollama=*=cpu*", "`brew install ollama`"),
+    "initdb": ("postgresql", "`apt install postgresql` or `brew install postgresql`"),
     "nginx": ("nginx", "`apt install nginx` or `brew install nginx`"),
     "wrk": ("wrk", "`apt install wrk` or `brew install wrk`"),
     "node": ("nodejs>=22.19,<23", "Node 22.19 or newer"),

@@ -7,21 +7,23 @@ import aiohttp
 import pytest
 
 from devtools import servers
+from devtools.postgres import postgres as postgres_server
 from tests.harness import Gateway
+from tests.real.conftest import started
 from tests.standin import Standin
 
 
 @pytest.fixture
 async def standin():
     """Starts stand-in providers."""
-    started = []
+    providers = []
 
     async def start(*args):
-        started.append(await Standin(*args).start())
-        return started[-1]
+        providers.append(await Standin(*args).start())
+        return providers[-1]
 
     yield start
-    for provider in started:
+    for provider in providers:
         await provider.stop()
 
 
@@ -35,15 +37,15 @@ async def serve():
     """Starts gateways. A traceback in one's output fails the test."""
     with contextlib.ExitStack() as stack:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-            started = []
+            gateways = []
 
             async def start(config=None, *args):
                 server = await asyncio.to_thread(stack.enter_context, servers.gateway(config, *args))
-                started.append(Gateway(server, http, stack))
-                return started[-1]
+                gateways.append(Gateway(server, http, stack))
+                return gateways[-1]
 
             yield start
-        outputs = [gateway.output() for gateway in started if not gateway.may_trace]
+        outputs = [gateway.output() for gateway in gateways if not gateway.may_trace]
         await asyncio.to_thread(stack.close)
     assert not [output for output in outputs if "Traceback" in output]
 
@@ -53,3 +55,14 @@ def home():
     """A scratch MAITRE_HOME, short enough for a socket's path."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from started(postgres_server())
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """Runs a test on both databases. None stands for SQLite."""
+    return request.getfixturevalue("postgres").database() if request.param == "postgres" else None

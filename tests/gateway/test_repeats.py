@@ -98,4 +98,4 @@ def test_stored_replies_are_bounded_in_age_and_size(home, monkeypatch):
         return [(found := sql.find(db, ("a", name))) and bool(found.reply) for name in ages]
 
     with contextlib.closing(Database(home / "queue.db")) as database:
-        assert database.transact(fill) == [None, False, False, True, True]
+        assert database.write_now(fill) == [None, False, False, True, True]

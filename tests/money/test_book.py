@@ -38,9 +38,10 @@ def accounts_of(entry):
         yield ("x", entry.day), 900
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_no_interleaving_passes_a_cap_or_settles_twice(home, seed):
-    rng, database, budgets, book = random.Random(seed), Database(home / "spend.db"), Budgets(BUDGETS), Book()
+@pytest.mark.parametrize("seed", range(12))
+def test_no_interleaving_passes_a_cap_or_settles_twice(home, database_url, seed):
+    rng, database, budgets = random.Random(seed), Database(home / "spend.db", database_url), Budgets(BUDGETS)
+    books = [Book() for _ in range(2 if database_url else 1)]  # one for each gateway
     held, charged, lost, ever = {}, {}, {}, []  # by attempt: open holds, charges, and holds charged after a crash
 
     def used(account, *amounts):
@@ -53,26 +54,26 @@ def test_no_interleaving_passes_a_cap_or_settles_twice(home, seed):
         return outcome
 
     for step in range(120):
-        if rng.random() < 0.05:
-            book = Book()
-        batch, fails = Batch(), rng.random() < 0.1
+        book, batch, fails = rng.choice(books), Batch(dead=["dead"] * (rng.random() < 0.05)), rng.random() < 0.1
         for hold in rng.sample(ever[-15:], min(len(ever), rng.randrange(4))):  # some for the second time, some late
             batch.entries.append(
                 replace(hold, basis="billed", usd=rng.choice([0, rng.randrange(hold.held), hold.held]))
             )
         for n in range(rng.randrange(4)):
             usd, who = rng.randrange(1, 400), (rng.choice(["a1", "a2", "b"]), "", "p", rng.choice("xy"))
-            batch.holds.append(Entry(f"{step}.{n}", 0, 0, DAYS[step // 40], *who, held=usd, usd=usd, basis="uncertain"))
+            batch.holds.append(
+                Entry(f"{step}.{n}_dead", 0, 0, DAYS[step // 40], *who, held=usd, usd=usd, basis="uncertain")
+            )
         try:
-            outcome = database.transact(apply)
+            outcome = database.write_now(apply)
         except CommitFailedError:
             book.forget()
             continue
         for entry in batch.entries:
             if held.pop(entry.attempt, None) or lost.pop(entry.attempt, None):
                 charged[entry.attempt] = entry
-        if not book.recovered:
-            charged, lost, held, book.recovered = charged | held, lost | held, {}, True
+        if batch.dead:
+            charged, lost, held = charged | held, lost | held, {}
         for hold, shortfall in zip(batch.holds, outcome.shortfalls, strict=True):
             accounts = list(accounts_of(hold))
             never = any(used(account, charged) + hold.usd > account[1] for account in accounts)
@@ -83,9 +84,9 @@ def test_no_interleaving_passes_a_cap_or_settles_twice(home, seed):
                 ever.append(hold)
 
     with contextlib.closing(database):
-        rows = database.read(lambda db: reports.entries(db, reports.Selection(), 10_000))
-        [total] = database.read(lambda db: reports.sums(db, reports.Selection(), ()))
-        assert {hold.attempt for hold in database.read(sql.holds)} == held.keys()
+        rows = database.read_now(lambda db: reports.entries(db, reports.Selection(), 10_000))
+        [total] = database.read_now(lambda db: reports.sums(db, reports.Selection(), ()))
+        assert {hold.attempt for hold in database.read_now(sql.holds)} == held.keys()
     spent = Counter()
     for row in rows:
         spent.update(dict.fromkeys(accounts_of(row), row.usd))

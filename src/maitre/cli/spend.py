@@ -86,7 +86,7 @@ def refusals(caller: str | None = None, limit: Limit = 20, as_json: JsonFlag = F
 @app.command()
 def snapshot(file: Annotated[Path, typer.Argument(help="Where to put the copy. It must not exist.")]) -> None:
     """Take a consistent copy of the ledger, even while the gateway runs."""
-    from maitre.store.database import snapshot as copy
+    from maitre.store.sqlite import snapshot as copy
 
     if not (ledger := Home.find().spend_db).exists():
         raise MaitreError(f"There is no ledger yet at {ledger}")

@@ -1,9 +1,11 @@
 """Every key of maitre.toml, with its default and how it is read."""
 
+import contextlib
 import itertools
 import math
 import re
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -38,8 +40,18 @@ def provider_name(value: object) -> str:
     return name
 
 
+def database_url(value: object) -> str:
+    """The message leaves the value out, as it may hold a password."""
+    if isinstance(value, str) and value.startswith(("postgresql://", "postgres://")) and value.isprintable():
+        with contextlib.suppress(ValueError):
+            urlsplit(value).port  # noqa: B018 (it raises for a port that is none)
+            return value
+    raise ValueError('expected a URL such as "postgresql://maitre@db.example.org:5432/maitre"')
+
+
 class Server(Struct, frozen=True):
     listen: Annotated[tuple[str, int], parse_listen] = ("127.0.0.1", 4777)
+    database: Annotated[str | None, database_url] = None
     log_file: Annotated[str | None, text] = None
     max_body: Annotated[int, parse_size] = 32 * 2**20
     max_waiting_bytes: Annotated[int, parse_size] = 2**30

@@ -22,6 +22,7 @@ from maitre.scheduling import messages as m
 from maitre.spend.treasury import Treasury
 from maitre.store.caches import read_caches, write_caches
 from maitre.store.events import EventLog
+from maitre.store.spend import holders
 
 
 class Engine:
@@ -38,6 +39,8 @@ class Engine:
         self.configure(config)
 
     async def __aenter__(self) -> Self:
+        ledger = self.treasury.ledger
+        await ledger.commit(dead=await ledger.database.read(holders))
         await self._sources.collect()  # what was spent elsewhere counts from the first call
         self._collecting = asyncio.create_task(self._sources.follow())
         return self

@@ -2,12 +2,13 @@
 
 from msgspec import Struct
 
+from maitre.core.ids import new_id
 from maitre.core.lease import RUN_PREFIX
 from maitre.core.recent import Recent
 from maitre.core.usage import weighted_size
 from maitre.dialects.agents import session_in_body
 from maitre.dialects.conversation import read_conversation
-from maitre.engine.request import Request, new_id
+from maitre.engine.request import Request
 from maitre.routing.router import Choice
 from maitre.scheduling.messages import Ticket
 from maitre.scheduling.recognition import Recogniser

@@ -15,14 +15,14 @@ from maitre.engine.attempt import Attempt
 from maitre.engine.bill import bill, rates_text
 from maitre.engine.dispatch import Dispatch
 from maitre.scheduling.messages import Ticket
-from maitre.spend.book import Lack
+from maitre.spend.book import Lack, unsent
 from maitre.spend.bound import Bound, bound
 from maitre.spend.claims import Claim
-from maitre.spend.ledger import MOST_UNWRITTEN, unsent
+from maitre.spend.ledger import MOST_UNWRITTEN
 from maitre.spend.prices import FREE
 from maitre.spend.treasury import Treasury
-from maitre.store.database import StoreError
 from maitre.store.spend import Entry, Refusal
+from maitre.store.sql import StoreError
 
 
 class Purse:

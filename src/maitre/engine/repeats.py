@@ -6,7 +6,6 @@ import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Protocol
 
 import msgspec
@@ -19,7 +18,8 @@ from maitre.core.errors import CallError
 from maitre.engine.bill import GAVE_UP
 from maitre.engine.request import Reply, Request, Sink
 from maitre.store import repeats as sql
-from maitre.store.database import Database, StoreError
+from maitre.store.database import Database
+from maitre.store.sql import Connection, StoreError
 
 RUNS_ON_FOR = 60  # seconds after its last client has left
 LARGEST_STORED = 8 * 2**20
@@ -146,7 +146,7 @@ class Repeats:
 
         ran = False
         try:
-            if earlier := await asyncio.to_thread(self._database.read, lambda db: sql.find(db, key)):
+            if earlier := await self._database.read(lambda db: sql.find(db, key)):
                 flight.call = earlier.call
                 flight.end(_recall(earlier, flight.fingerprint))
                 return

@@ -1,7 +1,5 @@
 """What enters the one path, and what comes out of it."""
 
-import itertools
-import secrets
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -10,13 +8,6 @@ from msgspec import Struct
 from maitre.backends.credentials import Headers
 from maitre.core.labels import INTERACTIVE, Labels
 from maitre.dialects.requests import Body
-
-_PROCESS = secrets.token_hex(5)
-_NUMBERS = itertools.count(1)
-
-
-def new_id(kind: str) -> str:
-    return f"{kind}_{_PROCESS}{next(_NUMBERS):x}"
 
 
 class Request(Struct, gc=False):

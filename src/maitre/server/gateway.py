@@ -4,13 +4,14 @@ from aiohttp import web
 
 from maitre.backends.http import VIA
 from maitre.core.errors import CallError
+from maitre.core.ids import new_id
 from maitre.core.labels import MAX_LENGTH, split_path
 from maitre.core.lease import RUN_PREFIX
 from maitre.dialects.requests import Body
 from maitre.dialects.routes import ROUTES, Route, dialect_of
 from maitre.engine.engine import Engine
 from maitre.engine.repeats import Repeats
-from maitre.engine.request import Request, new_id
+from maitre.engine.request import Request
 from maitre.server.control import Control
 from maitre.server.intake import Bodies, sort_headers
 from maitre.server.lifetime import Lifetime

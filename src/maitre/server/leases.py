@@ -12,13 +12,13 @@ import msgspec
 from maitre.config.pi import place
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home
+from maitre.core.ids import new_id
 from maitre.core.labels import ROLES, parse_name, parse_priority
 from maitre.core.lease import MAX_LINE, Message, short_path
 from maitre.engine.engine import Engine
 from maitre.engine.identify import Rank
 from maitre.engine.queue import Queue
 from maitre.engine.ranks import rerank
-from maitre.engine.request import new_id
 from maitre.scheduling import messages as m
 from maitre.server.lifetime import Lifetime
 from maitre.server.trust import Identity, Trust

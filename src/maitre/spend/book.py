@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Sequence
-from sqlite3 import Connection
 
 from msgspec import Struct, structs
 
 from maitre.core.budget import WARN_AT, Account, Balance, Budget, Payer
+from maitre.core.ids import BATCH
 from maitre.store import spend as sql
 from maitre.store.spend import Entry, Refusal
+from maitre.store.sql import Connection, is_shared
 
 _MOST_REMEMBERED = 20_000
 
@@ -50,6 +51,8 @@ class Batch(Struct):
     entries: list[Entry] = []
     refusals: list[Refusal] = []
     holds: list[Entry] = []
+    withdrawn: list[str] = []  # attempts and owners whose holds, if they have any, were never used
+    dead: list[str] = []  # gateways whose holds are charged in full
     asked: list[Account] = []  # whose balances are wanted
     refused: list[Account] = []  # that have refused a call
 
@@ -61,11 +64,11 @@ class Outcome(Struct):
 
 
 class Book:
-    """Remembers balances between transactions, which is sound while it is the ledger's only writer."""
+    """Remembers balances between transactions, for as long as no other gateway writes to the ledger."""
 
     def __init__(self) -> None:
         self._budgets: Budgets | None = None
-        self.recovered = False  # set by whoever sees the first transaction commit
+        self._turn = 0
         self.forget()
 
     def forget(self) -> None:
@@ -74,20 +77,23 @@ class Book:
         self._alerted: set[tuple[Account, int]] = set()
 
     def apply(self, db: Connection, budgets: Budgets, batch: Batch) -> Outcome:
-        if budgets is not self._budgets or len(self._balances) > _MOST_REMEMBERED:
-            self._budgets = budgets
+        turn = sql.take_turn(db) if is_shared(db) else self._turn + 1
+        if turn != self._turn + 1 or budgets is not self._budgets or len(self._balances) > _MOST_REMEMBERED:
             self.forget()
+        self._budgets, self._turn = budgets, turn
         outcome = Outcome()
         if batch.entries:
             self._settle(db, budgets, batch.entries, outcome)
-        if not self.recovered:  # what was stored has been replayed, so the holds that are left are a dead gateway's
-            self._settle(db, budgets, sql.holds(db), outcome)
+        if batch.withdrawn:
+            self._settle(db, budgets, [unsent(hold) for hold in sql.holds(db, batch.withdrawn)], outcome)
+        if batch.dead:  # after the entries, which replay what they had stored
+            self._settle(db, budgets, sql.holds(db, batch.dead), outcome)
         if batch.holds:
             outcome.shortfalls = [self._hold(db, budgets, hold, outcome) for hold in batch.holds]
             sql.add_holds(db, [hold for hold, short in zip(batch.holds, outcome.shortfalls, strict=True) if not short])
         if batch.refusals:
             sql.add_refusals(db, batch.refusals)
-        for account in batch.asked:
+        for account in (*batch.asked, *batch.refused):
             outcome.balances[account] = self._balance(db, account)
         for account in batch.refused:  # an enforced cap is seldom reached exactly: a refusal near it is its 100%
             if (spent := self._balance(db, account).spent) * 100 >= max(1, account.budget.usd * WARN_AT):
@@ -106,7 +112,7 @@ class Book:
             if budgets.all and (entry.usd or entry.held):
                 released = 0 if entry.correction else entry.held
                 for account in budgets.accounts(entry.payer):
-                    self._change(db, account, entry.usd or 0, -released, outcome)
+                    self._change(db, account, entry, entry.usd or 0, -released, outcome)
                     charged.add(account)
         if fresh:
             sql.append(db, fresh)
@@ -123,13 +129,13 @@ class Book:
         for account in accounts:
             balance = outcome.balances[account] = self._balance(db, account)
             if account.budget.enforced:
-                if balance.spent + hold.held > account.budget.usd:
+                if balance.gone + hold.held > account.budget.usd:
                     return Shortfall(Lack.MONEY, account, balance)
                 if balance.spent + balance.held + hold.held > account.budget.usd:
                     shortfall = Shortfall(Lack.ROOM, account, balance)
         if shortfall is None:
             for account in accounts:
-                self._change(db, account, 0, hold.held, outcome)
+                self._change(db, account, hold, 0, hold.held, outcome)
         return shortfall
 
     def _balance(self, db: Connection, account: Account) -> Balance:
@@ -137,15 +143,22 @@ class Book:
             balance = self._balances[account] = sql.balance(db, account)
         return balance
 
-    def _change(self, db: Connection, account: Account, spent: int, held: int, outcome: Outcome) -> None:
+    def _change(self, db: Connection, account: Account, entry: Entry, spent: int, held: int, outcome: Outcome) -> None:
         before = self._balance(db, account)
-        outcome.balances[account] = self._balances[account] = Balance(before.spent + spent, before.held + held)
+        lasting = before.lasting + held * entry.attempt.startswith(BATCH)
+        after = Balance(before.spent + spent, before.held + held, lasting)
+        outcome.balances[account] = self._balances[account] = after
 
     def _alert(self, db: Connection, alert: Alert, outcome: Outcome) -> None:
         if (alert.account, alert.percent) not in self._alerted:
             self._alerted.add((alert.account, alert.percent))
             if sql.claim_alert(db, alert.account, alert.percent):
                 outcome.alerts.append(alert)
+
+
+def unsent(hold: Entry) -> Entry:
+    """The settlement of a hold whose call was never sent."""
+    return structs.replace(hold, basis="billed", usd=0, calls=0)
 
 
 def _once(entry: Entry, earlier: Entry | None) -> Entry | None:

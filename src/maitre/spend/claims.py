@@ -28,6 +28,10 @@ class Claims:
     def __init__(self) -> None:
         self._lines: dict[Account, list[Claim]] = {}
 
+    @property
+    def accounts(self) -> list[Account]:
+        return list(self._lines)
+
     def behind(self, claim: Claim, accounts: tuple[Account, ...]) -> Account | None:
         """An account on which an earlier claim still sleeps. Passing it could starve a large call."""
         if self._lines and not claim.awake:
@@ -55,8 +59,8 @@ class Claims:
         woken = []
         for account, line in self._lines.items():
             balance = balances.get(account)
-            left = account.budget.usd - balance.spent if balance else -1
-            room = left - balance.held if balance else 0
+            left = account.budget.usd - balance.gone if balance else -1
+            room = account.budget.usd - balance.spent - balance.held if balance else 0
             for claim in line:
                 if claim.usd <= left:
                     if claim.usd > room:

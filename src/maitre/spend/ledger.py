@@ -6,16 +6,16 @@ import functools
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from sqlite3 import Connection
 from typing import Any, TypeVar
 
 import msgspec
 
 from maitre.core.budget import Account, Balance
 from maitre.core.home import write_private
-from maitre.spend.book import Alert, Batch, Book, Budgets, Outcome, Shortfall
-from maitre.store.database import Database, StoreError
+from maitre.spend.book import Alert, Batch, Book, Budgets, Outcome, Shortfall, unsent
+from maitre.store.database import Database
 from maitre.store.spend import Entry, Refusal
+from maitre.store.sql import Connection, StoreError
 
 T = TypeVar("T")
 MOST_UNWRITTEN = 500_000  # entries kept in memory while the ledger cannot be written
@@ -41,7 +41,7 @@ class Ledger:
         self._loop = asyncio.get_running_loop()
         self._gathering = False
         self._wanted = asyncio.Event()
-        self._wanted.set()  # the first commit recovers from the last run
+        self._spilled = bool(self._next.entries)
         self._writing = asyncio.create_task(self._write())
 
     @property
@@ -73,6 +73,17 @@ class Ledger:
         self._wanted.set()
         return verdict
 
+    async def commit(
+        self, entries: Iterable[Entry] = (), *, dead: Iterable[str] = (), withdrawn: Iterable[str] = ()
+    ) -> None:
+        """Settle these entries, then what these owners still hold. Raises unless all so far is now on disk."""
+        self._next.entries += entries
+        self._next.dead += dead
+        self._next.withdrawn += withdrawn
+        await self.flush()
+        if self.failure:
+            raise StoreError(str(self.failure))
+
     async def flush(self, accounts: Iterable[Account] = ()) -> None:
         """Wait until everything so far is committed and these balances are known, or the commit has failed."""
         self._next.asked += accounts
@@ -83,7 +94,7 @@ class Ledger:
     async def read(self, work: Callable[[Connection], T]) -> T:
         """Read the ledger with every call that has been answered."""
         await self.flush()
-        return await asyncio.to_thread(self.database.read, work)
+        return await self.database.read(work)
 
     async def close(self) -> None:
         """What cannot be written is left in a file beside the ledger, for the next start."""
@@ -129,8 +140,8 @@ class Ledger:
                 await asyncio.sleep(0.05)
 
     def _committed(self, batch: Batch, verdicts: list[asyncio.Future[Any]], budgets: Budgets, outcome: Outcome) -> None:
-        if not self._book.recovered:
-            self._book.recovered = True
+        if self._spilled:
+            self._spilled = False
             self._spill.unlink(missing_ok=True)
         if self.failure:
             log.info("The ledger can be written again, and nothing was lost")
@@ -153,15 +164,14 @@ class Ledger:
         self._book.forget()
         self._next.entries[:0] = batch.entries
         self._next.refusals[:0] = batch.refusals
+        self._next.dead += batch.dead
+        self._next.withdrawn += batch.withdrawn
+        if self.database.shared:  # the commit may have gone through unseen
+            self._next.withdrawn += [hold.attempt for hold in batch.holds]
         for verdict in verdicts:
             if not verdict.done():
                 verdict.set_exception(StoreError(f"The call was not sent, as it could not be recorded. {error}"))
         self._loop.call_later(_RETRY_AFTER, self._wanted.set)
-
-
-def unsent(hold: Entry) -> Entry:
-    """The settlement of a hold whose call was never sent."""
-    return msgspec.structs.replace(hold, basis="billed", usd=0, calls=0)
 
 
 def _read_spill(path: Path) -> list[Entry]:

@@ -20,8 +20,8 @@ _MOST_REMEMBERED = 1000
 class Prices:
     """Answers are kept for the rest of the minute, since some prices change with the date or the hour."""
 
-    def __init__(self, tables: dict[str, PriceTable]) -> None:
-        self._tables = tables
+    def __init__(self, *layers: dict[str, PriceTable]) -> None:
+        self._layers = layers
         self._known: dict[tuple[str, str], Price | None] = {}
         self._minute = 0
         self._catalog_loaded = False
@@ -52,9 +52,11 @@ class Prices:
 
     def _table(self, *names: str) -> PriceTable | None:
         """An exact name goes before any pattern, and patterns go in the file's order."""
-        exact = map(self._tables.get, names)
-        patterns = (table for key, table in self._tables.items() if any(matches(key, name) for name in names))
-        return next(filter(None, exact), None) or next(patterns, None)
+        for tables in self._layers:
+            patterns = (table for key, table in tables.items() if any(matches(key, name) for name in names))
+            if found := next(filter(None, map(tables.get, names)), None) or next(patterns, None):
+                return found
+        return None
 
 
 def _configured(table: PriceTable, listed: Price | None, model: str) -> Price:

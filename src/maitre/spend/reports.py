@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from datetime import date, datetime
-from sqlite3 import Connection
 from typing import Any
 
 from msgspec import structs
@@ -18,13 +17,20 @@ from maitre.core.units import parse_duration
 from maitre.store import reports as sql
 from maitre.store.reports import DIMENSIONS, Selection
 from maitre.store.spend import Entry, balances
+from maitre.store.sql import Connection
 
 _AMOUNTS = {
-    "usd": "real_usd",
+    "real": "real_usd",
+    "usd": "metered_usd",
+    "fee": "plan_fees_usd",
     "estimated": "estimated_usd",
     "uncertain": "uncertain_usd",
     "subscription_value": "subscription_value_usd",
-    "cache_savings": "savings_usd",
+    "savings": "savings_usd",
+    "cache_savings": "cache_savings_usd",
+    "batch_savings": "batch_savings_usd",
+    "dedup_savings": "dedup_savings_usd",
+    "routing_savings": "counterfactual_savings_usd",
     "held": "held_usd",
 }
 _TOKENS = ("input", "output", "cache_read", "cache_write", "reasoning")
@@ -112,7 +118,9 @@ def _state(budget: Budget, balance: Balance) -> dict[str, str]:
 
 def _shown(row: dict[str, Any]) -> dict[str, Any]:
     shown = {}
-    for name, value in row.items():
+    real = None if row["usd"] is None else row["usd"] + row["fee"]
+    certain = row["cache_savings"] + row["batch_savings"] + row["dedup_savings"]
+    for name, value in (row | {"real": real, "savings": certain}).items():
         if name in _AMOUNTS:
             shown[_AMOUNTS[name]] = None if value is None else usd_text(value)
         else:

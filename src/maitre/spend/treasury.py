@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from maitre.config.schema import File
+from maitre.config.schema import File, PriceTable
 from maitre.core.budget import Budget
 from maitre.core.errors import CallError, suggest
 from maitre.spend.book import Alert, Budgets
@@ -18,17 +18,25 @@ from maitre.store.database import Database
 
 class Treasury:
     def __init__(self, path: Path, file: File, on_alert: Callable[[Alert], None]) -> None:
-        database = Database(path)
+        database = Database(path, file.server.database)
         self.claims = Claims()
         self._on_alert = on_alert
-        self.set_at_run_time = {budget.name: budget for budget in database.read(sql.budgets)}
+        self.imposed: tuple[Budget, ...] = ()  # by the hub
+        self._agreed: dict[str, PriceTable] = {}
+        self.set_at_run_time = {budget.name: budget for budget in database.read_now(sql.budgets)}
         self.ledger = Ledger(database, Budgets(()), self._committed)
         self.configure(file)
 
     def configure(self, file: File) -> None:
-        self.prices = Prices(file.prices)
+        self._file = file
+        self.prices = Prices(file.prices, self._agreed)
         self.configured = {budget.name: budget for budget in file.budgets}
         self._gather()
+
+    def impose(self, budgets: tuple[Budget, ...], prices: dict[str, PriceTable]) -> None:
+        """The hub's caps apply beside the local ones. Its prices go between the operator's and the catalog's."""
+        self.imposed, self._agreed = budgets, prices
+        self.configure(self._file)
 
     async def set_budget(self, name: str, budget: Budget | None) -> None:
         """Set a cap that survives a restart, or with None remove it."""
@@ -48,7 +56,7 @@ class Treasury:
         self._gather()
 
     def _gather(self) -> None:
-        budgets = (*self.configured.values(), *self.set_at_run_time.values())
+        budgets = (*self.configured.values(), *self.set_at_run_time.values(), *self.imposed)
         if budgets != self.ledger.budgets.all:
             self.ledger.use(Budgets(budgets))
             self.review_soon()

@@ -1,92 +1,116 @@
-"""A SQLite file in WAL mode, with versioned migrations and one thread that writes to it."""
+"""A database with versioned migrations, one thread that writes to it, and a few that read."""
 
 import asyncio
-import contextlib
-import os
-import sqlite3
-from collections.abc import Callable, Iterator
+import functools
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, Protocol, TypeVar
 
-from maitre.core.errors import CallError
+from maitre.store.sql import Connection
+from maitre.store.sqlite import Sqlite
 
 T = TypeVar("T")
+R = TypeVar("R")
 _MIGRATIONS = Path(__file__).with_name("migrations")
-_PATIENCE = 2  # seconds to wait for another program's lock
-_ADVICE = {
-    "SQLITE_BUSY": "Close the program that has it locked",
-    "SQLITE_FULL": "Free some disk space",
-    "SQLITE_IOERR": "Check that its disk has room, and works",
-    "SQLITE_NOTADB": "Restore it from a snapshot, or move it away to start a new one",
-    "SQLITE_CORRUPT": "Restore it from a snapshot, or move it away to start a new one",
-}
+_READERS = 3
 
 
-class StoreError(CallError):
-    def __init__(self, message: str) -> None:
-        super().__init__("store_unavailable", message, retry_after=2)
+class _Driver(Protocol):
+    def transact(self, work: Callable[[Connection], T], *, writes: bool) -> T: ...
+
+    def migrate(self, name: str, scripts: list[str]) -> None: ...
+
+    def tidy(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Database:
-    """Commits survive `kill -9`. They are not synced one by one, so a power cut can lose the last of them."""
+    """The SQLite file at `path`, or with a `url` the same tables in PostgreSQL. Failures are `StoreError`s."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, url: str | None = None) -> None:
         self.path = path
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=path.name)
-        with self._explained("opened"):
-            os.close(os.open(path, os.O_CREAT, 0o600))
-            self._connection = sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
-            self._connection.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216"
-            )
-            self._migrate()
+        self.shared = url is not None
+        self._url = url
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix=path.name)
+        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix=path.name)
+        self._drivers: dict[int, _Driver] = {}  # by thread
+        scripts = [script.read_text() for script in sorted((_MIGRATIONS / path.stem).glob("*.sql"))]
+        self._writer.submit(lambda: self._driver().migrate(path.stem, scripts)).result()
 
-    def write(self, work: Callable[[sqlite3.Connection], T]) -> asyncio.Future[T]:
+    def write(self, work: Callable[[Connection], T]) -> asyncio.Future[T]:
         """Run one transaction, after those asked for before it."""
-        return asyncio.get_running_loop().run_in_executor(self._thread, self.transact, work)
+        return asyncio.get_running_loop().run_in_executor(self._writer, self._transact, work, True)
 
-    def transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        connection = self._connection
-        with self._explained("written"):
-            connection.execute("BEGIN IMMEDIATE")
-            with connection:
-                return work(connection)
+    def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]:
+        """Run on one consistent view, without holding up the writer."""
+        return asyncio.get_running_loop().run_in_executor(self._readers, self._transact, work, False)
 
-    def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Run on one consistent view, without holding up the writer. It blocks, so give it a thread."""
-        with self._explained("read"), contextlib.closing(sqlite3.connect(self.path, _PATIENCE)) as connection:
-            connection.execute("BEGIN")
-            return work(connection)
+    def write_now(self, work: Callable[[Connection], T]) -> T:
+        """`write`, for a caller that may block."""
+        return self._writer.submit(self._transact, work, True).result()
+
+    def read_now(self, work: Callable[[Connection], T]) -> T:
+        return self._readers.submit(self._transact, work, False).result()
+
+    def tidy(self) -> asyncio.Future[None]:
+        """Give free space back to the disk."""
+        return asyncio.get_running_loop().run_in_executor(self._writer, lambda: self._driver().tidy())
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._connection.close()
+        self._readers.shutdown()
+        for driver in list(self._drivers.values()):
+            self._writer.submit(driver.close).result()
+        self._writer.shutdown()
 
-    def _migrate(self) -> None:
-        scripts = sorted((_MIGRATIONS / self.path.stem).glob("*.sql"))
-        (version,) = self._connection.execute("PRAGMA user_version").fetchone()
-        if version > len(scripts):
-            raise StoreError(f"{self.path} was written by a newer maitre; upgrade maitre")
-        for number, script in enumerate(scripts[version:], version + 1):
-            self._connection.executescript(f"BEGIN; {script.read_text()}; PRAGMA user_version = {number}; COMMIT")
+    def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
+        return self._driver().transact(work, writes=writes)
 
-    @contextlib.contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.DatabaseError, OSError) as error:
-            kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-            advice = _ADVICE.get(kind, "Check the file and its folder")
-            raise StoreError(f"{self.path} cannot be {action}: {error}. {advice}") from None
+    def _driver(self) -> _Driver:
+        if (thread := threading.get_ident()) not in self._drivers:
+            self._drivers[thread] = _postgres(self._url) if self._url else Sqlite(self.path)
+        return self._drivers[thread]
 
 
-def snapshot(path: Path, target: Path) -> None:
-    """Copy a database as it was at one moment, even while a gateway writes to it."""
-    target.touch(0o600, exist_ok=False)
-    try:
-        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as connection:
-            connection.execute("VACUUM INTO ?", (str(target.absolute()),))
-    except sqlite3.DatabaseError as error:
-        target.unlink()
-        raise StoreError(f"{path} cannot be copied: {error}") from None
+def _postgres(url: str) -> _Driver:
+    from maitre.store.postgres import Postgres
+
+    return Postgres(url)
+
+
+class GroupCommit(Generic[T, R]):
+    """What is asked for during one commit goes together in the next. `apply` gives one result for each item."""
+
+    def __init__(self, database: Database, apply: Callable[[Connection, list[T]], list[R]]) -> None:
+        self._database = database
+        self._apply = apply
+        self._asked: list[tuple[T, asyncio.Future[R]]] = []
+        self._busy = False
+
+    def add(self, item: T) -> asyncio.Future[R]:
+        """It is written even if nobody waits for it any more."""
+        loop = asyncio.get_running_loop()
+        self._asked.append((item, result := loop.create_future()))
+        if not self._busy:
+            self._busy = True
+            loop.call_soon(self._commit)
+        return result
+
+    def _commit(self) -> None:
+        asked, self._asked = self._asked, []
+        self._busy = bool(asked)
+        if asked:
+            commit = self._database.write(lambda db: self._apply(db, [item for item, _ in asked]))
+            commit.add_done_callback(functools.partial(self._committed, [result for _, result in asked]))
+
+    def _committed(self, results: list[asyncio.Future[R]], commit: asyncio.Future[list[R]]) -> None:
+        for index, result in enumerate(results):
+            if result.done():
+                continue
+            if error := commit.exception():
+                result.set_exception(error)
+            else:
+                result.set_result(commit.result()[index])
+        self._commit()

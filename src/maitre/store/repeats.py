@@ -1,8 +1,8 @@
 """The keys of calls that were sent, and their replies, in queue.db."""
 
-from sqlite3 import Connection
-
 from msgspec import Struct
+
+from maitre.store.sql import Connection
 
 KEYS_LAST_MS = 24 * 3_600_000
 REPLIES_LAST_MS = 3_600_000

@@ -1,15 +1,15 @@
 """The SQL that reads spend.db for people."""
 
-from sqlite3 import Connection
 from typing import Any
 
 from msgspec import Struct
 
 from maitre.core.budget import SCOPES
 from maitre.core.patterns import matches
-from maitre.store.spend import MEASURES, Entry, Refusal, holds, matching
+from maitre.store.spend import ENTRY, MEASURES, REFUSAL, Entry, Refusal, holds, matching
+from maitre.store.sql import Connection
 
-DIMENSIONS = (*SCOPES, "session", "intent", "day")
+DIMENSIONS = (*SCOPES, "session", "intent", "requested_model", "route", "day")
 MOST_ROWS = 100_000
 
 
@@ -37,7 +37,7 @@ def sums(db: Connection, selection: Selection, by: tuple[str, ...], limit: int =
     else:
         source, measures = f"ledger WHERE {where}", list(MEASURES.values())
     columns = [*by, *(f"coalesce(sum({measure}), 0)" for measure in measures)]
-    order = ["day DESC"] * ("day" in by) + [f"{len(by) + 1} DESC", *by]
+    order = ["day DESC"] * ("day" in by) + [f"{len(by) + 2} DESC", f"{len(by) + 1} DESC", *by]
     grouping = f"GROUP BY {', '.join(by)} ORDER BY {', '.join(order)} LIMIT {limit}" if by else ""
     rows = db.execute(f"SELECT {', '.join(columns)} FROM {source} {grouping}", values)
     return [dict(zip((*by, *MEASURES), row, strict=True)) for row in rows]
@@ -55,10 +55,10 @@ def held(db: Connection, selection: Selection) -> int:
 
 def entries(db: Connection, selection: Selection, limit: int) -> list[Entry]:
     where, values = selection.where()
-    query = f"SELECT * FROM ledger WHERE {where} ORDER BY rowid DESC LIMIT ?"
+    query = f"SELECT {ENTRY} FROM ledger WHERE {where} ORDER BY number DESC LIMIT ?"
     return [Entry(*row) for row in db.execute(query, [*values, limit])]
 
 
 def refusals(db: Connection, caller: str | None, limit: int) -> list[Refusal]:
-    query = "SELECT * FROM refusals WHERE caller = coalesce(?, caller) ORDER BY rowid DESC LIMIT ?"
+    query = f"SELECT {REFUSAL} FROM refusals WHERE caller = coalesce(?, caller) ORDER BY number DESC LIMIT ?"
     return [Refusal(*row) for row in db.execute(query, (caller, limit))]

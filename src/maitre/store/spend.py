@@ -1,14 +1,17 @@
 """The rows of spend.db, and the SQL that writes them."""
 
+import re
 from collections.abc import Iterable, Sequence
-from sqlite3 import Connection
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from maitre.core.budget import SCOPES, Account, Balance, Budget, Payer
-from maitre.core.patterns import as_glob, is_literal
+from maitre.core.clock import day_of, now_ms
+from maitre.core.ids import BATCH, owner_of
+from maitre.core.patterns import is_literal
+from maitre.store.sql import AMONG, Connection, Many, Pattern, marks
 
 _KEPT_REFUSALS = 100_000
 
@@ -29,6 +32,8 @@ class Entry(Struct, gc=False):
     call: str = ""
     endpoint: str = ""
     requested_model: str = ""
+    route: str = ""
+    effort: str = ""
     held: int = 0
     basis: str = "billed"
     usd: int | None = 0
@@ -43,6 +48,10 @@ class Entry(Struct, gc=False):
     reasoning: int = 0
     subscription_value: int = 0
     cache_savings: int = 0
+    batch_savings: int = 0
+    dedup_savings: int = 0
+    routing_savings: int = 0
+    fee: int = 0
 
     @property
     def payer(self) -> Payer:
@@ -63,33 +72,44 @@ class Refusal(Struct, gc=False):
 # Each column of `totals`, as it is summed from the ledger. A correction takes its whole charge out of `uncertain`.
 MEASURES = {
     "usd": "coalesce(usd, 0)",
+    "fee": "fee",
     "estimated": "CASE WHEN basis = 'estimated' THEN coalesce(usd, 0) + correction * held ELSE 0 END",
-    "uncertain": "CASE WHEN correction THEN -held WHEN basis = 'uncertain' THEN coalesce(usd, 0) ELSE 0 END",
+    "uncertain": "CASE WHEN correction = 1 THEN -held WHEN basis = 'uncertain' THEN coalesce(usd, 0) ELSE 0 END",
     "subscription_value": "subscription_value",
     "cache_savings": "cache_savings",
+    "batch_savings": "batch_savings",
+    "dedup_savings": "dedup_savings",
+    "routing_savings": "routing_savings",
     "calls": "calls",
-    "attempts": "NOT correction AND call != ''",
-    "unpriced": "usd IS NULL",
-    "flagged": "flags != ''",
+    "attempts": "CASE WHEN correction = 0 AND call != '' AND route != 'dedup' THEN 1 ELSE 0 END",
+    "unpriced": "CASE WHEN usd IS NULL THEN 1 ELSE 0 END",
+    "flagged": "CASE WHEN flags != '' THEN 1 ELSE 0 END",
     "input": "input",
     "output": "output",
     "cache_read": "cache_read",
     "cache_write": "cache_write",
     "reasoning": "reasoning",
 }
-_APPEND = f"INSERT INTO ledger VALUES ({', '.join('?' * len(Entry.__struct_fields__))})"
+ENTRY, REFUSAL = (", ".join(row.__struct_fields__) for row in (Entry, Refusal))
+_KEY = "day, caller, project, provider, model, intent, requested_model, route"
+_APPEND = f"INSERT INTO ledger ({ENTRY}) VALUES ({marks(len(Entry.__struct_fields__))})"
 _SUM_UP = [
     f"""INSERT INTO totals
-        SELECT {by_session}, day, caller, project, provider, model, intent, {session},
-            {", ".join(f"sum({measure})" for measure in MEASURES.values())}
-        FROM ledger NOT INDEXED WHERE rowid > ? GROUP BY 2, 3, 4, 5, 6, 7, 8
-        ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in MEASURES)}"""
+        SELECT {by_session}, {_KEY}, {session}, {", ".join(f"sum({measure})" for measure in MEASURES.values())}
+        FROM ledger NOT INDEXED WHERE number > ? GROUP BY {_KEY}{", session" * by_session}
+        ON CONFLICT (by_session, {_KEY}, session)
+        DO UPDATE SET {", ".join(f"{name} = totals.{name} + excluded.{name}" for name in MEASURES)}"""
     for by_session, session in ((0, "''"), (1, "session"))
 ]
 
 
+def take_turn(db: Connection) -> int:
+    """Keep other gateways from the ledger until this transaction ends. Returns the number of the turn."""
+    return int(db.execute("UPDATE book SET turn = turn + 1 RETURNING turn").fetchone()[0])
+
+
 def append(db: Connection, entries: Sequence[Entry]) -> None:
-    (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM ledger").fetchone()
+    (last,) = db.execute("SELECT coalesce(max(number), 0) FROM ledger").fetchone()
     db.executemany(_APPEND, map(astuple, entries))
     for statement in _SUM_UP:
         db.execute(statement, (last,))
@@ -97,23 +117,38 @@ def append(db: Connection, entries: Sequence[Entry]) -> None:
 
 def last_entries(db: Connection, attempts: Iterable[str]) -> dict[str, Entry]:
     """For those of the attempts that are in the ledger, the latest entry."""
-    query = "SELECT * FROM ledger WHERE attempt IN (SELECT value FROM json_each(?)) ORDER BY correction"
-    return {row[0]: Entry(*row) for row in db.execute(query, (_as_json(attempts),))}
+    query = f"SELECT {ENTRY} FROM ledger WHERE attempt {AMONG} ORDER BY correction"
+    return {row[0]: Entry(*row) for row in db.execute(query, (Many(attempts),))}
+
+
+def last_attempt(db: Connection, call: str) -> Entry | None:
+    query = f"SELECT {ENTRY} FROM ledger WHERE attempt > ? AND attempt < ? ORDER BY number DESC LIMIT 1"
+    row = db.execute(query, (call + ".", call + "/")).fetchone()
+    return Entry(*row) if row else None
 
 
 def add_holds(db: Connection, holds: Sequence[Entry]) -> None:
+    encode = msgspec.msgpack.encode
     rows = [
-        (h.attempt, h.day, h.caller, h.project, h.provider, h.model, h.held, msgspec.msgpack.encode(h)) for h in holds
+        (h.attempt, owner_of(h.attempt), h.day, h.caller, h.project, h.provider, h.model, h.held, encode(h))
+        for h in holds
     ]
-    db.executemany("INSERT INTO holds VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    db.executemany(f"INSERT INTO holds VALUES ({marks(9)})", rows)
 
 
 def remove_holds(db: Connection, attempts: Iterable[str]) -> None:
-    db.execute("DELETE FROM holds WHERE attempt IN (SELECT value FROM json_each(?))", (_as_json(attempts),))
+    db.execute(f"DELETE FROM holds WHERE attempt {AMONG}", (Many(attempts),))
 
 
-def holds(db: Connection) -> list[Entry]:
-    return [msgspec.msgpack.decode(entry, type=Entry) for (entry,) in db.execute("SELECT entry FROM holds")]
+def holds(db: Connection, of: Iterable[str] | None = None) -> list[Entry]:
+    """All of them, or those of some owners and attempts."""
+    where, values = ("", []) if of is None else (f"WHERE owner {AMONG} OR attempt {AMONG}", [Many(of)] * 2)
+    rows = db.execute(f"SELECT entry FROM holds {where}", values)
+    return [msgspec.msgpack.decode(entry, type=Entry) for (entry,) in rows]
+
+
+def holders(db: Connection) -> set[str]:
+    return {owner for (owner,) in db.execute("SELECT DISTINCT owner FROM holds")}
 
 
 def balances(db: Connection, account: Account) -> dict[str, Balance]:
@@ -123,16 +158,16 @@ def balances(db: Connection, account: Account) -> dict[str, Balance]:
     if account.caller is not None:
         where, values = where + " AND caller = ?", [*values, account.caller]
     one_caller = account.caller is not None or is_literal(account.budget.caller)
-    query = f"""SELECT caller, sum(spent), sum(held) FROM (
-        SELECT caller, usd AS spent, 0 AS held FROM totals {"INDEXED BY totals_of_caller" if one_caller else ""}
-            WHERE by_session = 0 AND {where}
-        UNION ALL SELECT caller, 0, usd FROM holds WHERE {where}) GROUP BY caller"""
-    return {caller: Balance(spent, held) for caller, spent, held in db.execute(query, values * 2)}
+    query = f"""SELECT caller, sum(spent), sum(held), sum(lasting) FROM (
+        SELECT caller, usd AS spent, 0 AS held, 0 AS lasting
+            FROM totals{" INDEXED BY totals_of_caller" * one_caller} WHERE by_session = 0 AND fee = 0 AND {where}
+        UNION ALL SELECT caller, 0, usd, CASE WHEN owner LIKE '{BATCH}%' THEN usd ELSE 0 END FROM holds WHERE {where}
+        ) AS amounts GROUP BY caller"""
+    return {caller: Balance(*amounts) for caller, *amounts in db.execute(query, values * 2)}
 
 
 def balance(db: Connection, account: Account) -> Balance:
-    found = balances(db, account).values()
-    return Balance(sum(each.spent for each in found), sum(each.held for each in found))
+    return Balance(*map(sum, zip(*map(astuple, balances(db, account).values()), strict=True)))
 
 
 def matching(patterns: dict[str, str], first_day: str, before_day: str) -> tuple[str, list[str | int]]:
@@ -141,35 +176,36 @@ def matching(patterns: dict[str, str], first_day: str, before_day: str) -> tuple
     for column, pattern in patterns.items():
         if pattern != "*":
             conditions.append(f"{column} = ?" if is_literal(pattern) else f"{column} GLOB ?")
-            values.append(pattern if is_literal(pattern) else as_glob(pattern))
+            values.append(pattern if is_literal(pattern) else Pattern(pattern))
     return " AND ".join(conditions), values
 
 
 def claim_alert(db: Connection, account: Account, percent: int) -> bool:
     """Whether this warning has yet to be given."""
     row = (account.budget.name, account.caller or "", account.period, account.budget.usd, percent)
-    return db.execute("INSERT OR IGNORE INTO alerts VALUES (?, ?, ?, ?, ?)", row).rowcount == 1
+    return db.execute(f"INSERT INTO alerts VALUES ({marks(5)}) ON CONFLICT DO NOTHING", row).rowcount == 1
 
 
 def add_refusals(db: Connection, refusals: Sequence[Refusal]) -> None:
-    db.executemany("INSERT INTO refusals VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(astuple, refusals))
-    db.execute("DELETE FROM refusals WHERE rowid <= (SELECT max(rowid) FROM refusals) - ?", (_KEPT_REFUSALS,))
+    db.executemany(f"INSERT INTO refusals ({REFUSAL}) VALUES ({marks(8)})", map(astuple, refusals))
+    db.execute("DELETE FROM refusals WHERE number <= (SELECT max(number) FROM refusals) - ?", (_KEPT_REFUSALS,))
 
 
 def budgets(db: Connection) -> list[Budget]:
     """Those set at run time, less the caps of generated `maitre run` callers that have been still for 30 days."""
-    query = f"""SELECT definition FROM budgets
-        WHERE name NOT GLOB 'run:*-{"[0-9a-f]" * 6}' OR day > date('now', '-30 days')
-        OR EXISTS (SELECT 1 FROM totals INDEXED BY totals_of_caller WHERE by_session = 0
-            AND caller = json_extract(definition, '$.caller') AND totals.day > date('now', '-30 days'))"""
-    return [msgspec.json.decode(text, type=Budget) for (text,) in db.execute(query)]
+    lately, found = day_of(now_ms() - 30 * 86_400_000), []
+    active = "SELECT 1 FROM totals INDEXED BY totals_of_caller WHERE by_session = 0 AND caller = ? AND day > ? LIMIT 1"
+    for definition, day in list(db.execute("SELECT definition, day FROM budgets ORDER BY name")):
+        budget = msgspec.json.decode(definition, type=Budget)
+        generated = re.fullmatch("run:.*-[0-9a-f]{6}", budget.name)
+        if day > lately or not generated or db.execute(active, (budget.caller, lately)).fetchone():
+            found.append(budget)
+    return found
 
 
 def set_budget(db: Connection, name: str, budget: Budget | None) -> None:
+    take_turn(db)
     db.execute("DELETE FROM budgets WHERE name = ?", (name,))
     if budget:
-        db.execute("INSERT INTO budgets VALUES (?, ?, date('now'))", (name, msgspec.json.encode(budget).decode()))
-
-
-def _as_json(attempts: Iterable[str]) -> str:
-    return msgspec.json.encode(list(attempts)).decode()
+        row = (name, msgspec.json.encode(budget).decode(), day_of(now_ms()))
+        db.execute("INSERT INTO budgets VALUES (?, ?, ?)", row)

@@ -1,0 +1,94 @@
+"""A SQLite file in WAL mode. Commits survive `kill -9`; they are not synced, so a power cut can lose the last."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from maitre.core.patterns import as_glob
+from maitre.store.sql import Connection, Many, Pattern, StoreError
+
+T = TypeVar("T")
+_PATIENCE = 2  # seconds to wait for another program's lock
+_ADVICE = {
+    "SQLITE_BUSY": "Close the program that has it locked",
+    "SQLITE_FULL": "Free some disk space",
+    "SQLITE_IOERR": "Check that its disk has room, and works",
+    "SQLITE_NOTADB": "Restore it from a snapshot, or move it away to start a new one",
+    "SQLITE_CORRUPT": "Restore it from a snapshot, or move it away to start a new one",
+}
+
+sqlite3.register_adapter(Many, lambda texts: msgspec.json.encode(texts).decode())
+sqlite3.register_adapter(Pattern, as_glob)
+
+
+class Sqlite:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _explained(path, "opened"):
+            with contextlib.suppress(FileExistsError):  # closing a file that is open elsewhere would drop its locks
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._connection = sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
+            if not path.stat().st_size:
+                self._connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            self._connection.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216"
+            )
+
+    def transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
+        connection = self._connection
+        with _explained(self._path, "written" if writes else "read"):
+            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            with connection:
+                return work(connection)
+
+    def migrate(self, name: str, scripts: list[str]) -> None:
+        with _explained(self._path, "opened"):
+            if self._version() != len(scripts):
+                self.transact(lambda _: self._migrate(scripts), writes=True)
+
+    def tidy(self) -> None:
+        with _explained(self._path, "written"):
+            self._connection.executescript("PRAGMA incremental_vacuum(4096); PRAGMA wal_checkpoint(PASSIVE)")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _version(self) -> int:
+        return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
+
+    def _migrate(self, scripts: list[str]) -> None:
+        """Statement by statement, since `executescript` would commit, and another process may be migrating too."""
+        if (version := self._version()) > len(scripts):
+            raise StoreError(f"{self._path} was written by a newer maitre; upgrade maitre")
+        statement = ""
+        for line in "\n".join(scripts[version:]).splitlines(keepends=True):
+            if sqlite3.complete_statement(statement := statement + line):
+                self._connection.execute(statement)
+                statement = ""
+        self._connection.execute(f"PRAGMA user_version = {len(scripts)}")
+
+
+@contextlib.contextmanager
+def _explained(path: Path, action: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.DatabaseError, OSError) as error:
+        kind = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        advice = _ADVICE.get(kind, "Check the file and its folder")
+        raise StoreError(f"{path} cannot be {action}: {error}. {advice}") from None
+
+
+def snapshot(path: Path, target: Path) -> None:
+    """Copy a database as it was at one moment, even while a gateway writes to it."""
+    target.touch(0o600, exist_ok=False)
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as connection:
+            connection.execute("VACUUM INTO ?", (str(target.absolute()),))
+    except sqlite3.DatabaseError as error:
+        target.unlink()
+        raise StoreError(f"{path} cannot be copied: {error}") from None
