@@ -35,7 +35,7 @@ _REMAINING = re.compile(r"(x|anthropic)-ratelimit-.*remaining.*")
 def classify(status: int, headers: Mapping[str, str], error: dict[str, Any] | None) -> Refusal:
     """Judge by status and code, never by wording. An error under status 200 has only its code."""
     error = error or {}
-    codes = _codes(error)
+    codes = error_codes(error)
     if headers.get("x-should-retry") == "false" or is_out_of_money(error):
         return Refusal.PERMANENT
     if status == 402:
@@ -46,10 +46,10 @@ def classify(status: int, headers: Mapping[str, str], error: dict[str, Any] | No
 
 
 def is_out_of_money(error: dict[str, Any]) -> bool:
-    return any(map(_OUT_OF_MONEY.fullmatch, _codes(error)))
+    return any(map(_OUT_OF_MONEY.fullmatch, error_codes(error)))
 
 
-def _codes(error: dict[str, Any]) -> set[str]:
+def error_codes(error: dict[str, Any]) -> set[str]:
     detail = table(error.get("details")).get("error_code")
     return {str(code) for code in (error.get("code"), error.get("type"), detail) if code}
 
