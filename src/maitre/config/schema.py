@@ -207,6 +207,13 @@ class Alerts(Struct, frozen=True):
     webhook: Annotated[str | None, _webhook] = None
 
 
+class HubTable(Struct, frozen=True):
+    url: Annotated[str, parse_url]
+    token_env: Annotated[str | None, variable] = None  # default: the token that `sync --join` kept
+    name: Annotated[str | None, parse_name] = None  # of this gateway, on the hub's page
+    every: Annotated[float, period] = 60
+
+
 _queue = fields(parsers_of(QueueTable))
 _defaults = fields({name: parse for name, parse in parsers_of(QueueTable).items() if name != "match"})
 
@@ -225,4 +232,5 @@ class File(Struct, frozen=True):
     prices: Annotated[dict[str, PriceTable], named(parse_name, table(PriceTable))] = {}
     budgets: Annotated[tuple[Budget, ...], _budgets] = ()
     alerts: Annotated[Alerts, table(Alerts)] = Alerts()
+    hub: Annotated[HubTable | None, table(HubTable)] = None
     keys: Annotated[tuple[KeyTable, ...], list_of(table(KeyTable))] = ()
