@@ -1,8 +1,72 @@
 """One queue for every LLM call. Only the names in `__all__` are public."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from maitre.client.pools import pool
 from maitre.core.extensions import Call, Cost, Decision, register_admission_hook, register_cost_source
 
+if TYPE_CHECKING:
+    from maitre.client.asynchronous import AsyncClient, AsyncJob, Reply
+    from maitre.client.blocking import Client, Job
+    from maitre.client.errors import (
+        BudgetError,
+        DeadlineError,
+        Error,
+        PlanError,
+        ProviderError,
+        RequestError,
+        SaturatedError,
+        UnreachableError,
+    )
+    from maitre.client.policy import State
+    from maitre.client.slots import slot
+    from maitre.client.transport import Transport
+
 __version__ = "0.1.0"
 
-__all__ = ["Call", "Cost", "Decision", "__version__", "pool", "register_admission_hook", "register_cost_source"]
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "BudgetError",
+    "Call",
+    "Client",
+    "Cost",
+    "DeadlineError",
+    "Decision",
+    "Error",
+    "Job",
+    "PlanError",
+    "ProviderError",
+    "Reply",
+    "RequestError",
+    "SaturatedError",
+    "State",
+    "Transport",
+    "UnreachableError",
+    "__version__",
+    "pool",
+    "register_admission_hook",
+    "register_cost_source",
+    "slot",
+]
+
+# Loaded on first use, so that `import maitre` is quick.
+_LAZY = {
+    **dict.fromkeys(("AsyncClient", "AsyncJob", "Reply"), "client.asynchronous"),
+    **dict.fromkeys(("Client", "Job"), "client.blocking"),
+    **dict.fromkeys((name for name in __all__ if name.endswith("Error")), "client.errors"),
+    "State": "client.policy",
+    "slot": "client.slots",
+    "Transport": "client.transport",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'maitre' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"maitre.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -14,6 +14,7 @@ import msgspec
 from maitre.backends.connection import Connection, Origin, Pool
 from maitre.backends.credentials import Headers, key_headers
 from maitre.core.errors import CallError
+from maitre.core.jsontext import decoded
 from maitre.core.provider import Dialect, Provider
 from maitre.core.units import show_duration
 from maitre.dialects.routes import upstream_url
@@ -159,10 +160,7 @@ class Http:
         path, _, query = path.partition("?")
         method = "GET" if body is None else "POST"
         async with self.exchange(provider, method, path, query, headers, msgspec.json.encode(body)) as exchange:
-            try:
-                return exchange.status, msgspec.json.decode(await exchange.whole())
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                return exchange.status, None
+            return exchange.status, decoded(await exchange.whole())
 
     async def notify(self, url: str, body: object) -> str | None:
         """Post to a webhook. Returns what went wrong, without the URL, which is often a secret."""

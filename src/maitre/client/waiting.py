@@ -66,6 +66,10 @@ class Wait:
         self._first = False  # in the line
         self._began = time.monotonic()
 
+    @property
+    def watched(self) -> bool:
+        return self._on_state is not None
+
     def tell(self, state: State) -> None:
         if state != self._state:
             self._state = state

@@ -1,10 +1,8 @@
 """What a request could make a provider read and do, beyond the bytes of its body."""
 
-from typing import Any
+from msgspec import Struct
 
-import msgspec
-from msgspec import Raw, Struct
-
+from maitre.core.jsontext import decoded
 from maitre.core.loose import count, table
 from maitre.dialects.requests import Body
 
@@ -22,18 +20,18 @@ class Extent(Struct, gc=False):
 
 def read_extent(body: Body) -> Extent:
     fields = body.fields
-    prompt = _load(fields.prompt) if body.route.path in ("/v1/completions", "/v1/responses") else None
+    prompt = decoded(fields.prompt) if body.route.path in ("/v1/completions", "/v1/responses") else None
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
     elsewhere = bool(fields.previous_response_id or fields.conversation or isinstance(prompt, dict))
     if not elsewhere and any(mark in body.data for mark in _LINK_MARKS):
-        elsewhere = _links_out(_load(fields.messages or fields.input), 0)
+        elsewhere = _links_out(decoded(fields.messages or fields.input), 0)
     variant = fields.speed if fields.speed == "fast" else fields.service_tier
     return Extent(prompts, elsewhere, _tool_uses(body), variant if isinstance(variant, str) else None)
 
 
 def _tool_uses(body: Body) -> int:
     fields, uses = body.fields, 0
-    tools = _load(fields.tools)
+    tools = decoded(fields.tools)
     for tool in map(table, tools if isinstance(tools, list) else ()):
         if str(tool.get("type")).startswith(_PROVIDER_TOOLS):
             uses += count(tool.get("max_uses")) or TOOL_USES
@@ -55,10 +53,3 @@ def _links_out(value: object, depth: int) -> bool:
         return True
     inner = ("content", "source", "image_url", "video_url", "file", "output")
     return depth < 8 and any(_links_out(value.get(name), depth + 1) for name in inner)
-
-
-def _load(raw: Raw) -> Any:
-    try:
-        return msgspec.json.decode(raw) if raw else None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from maitre.core.jsontext import MALFORMED
 from maitre.core.loose import count, table
 from maitre.core.money import parse_usd
 from maitre.core.usage import Usage
@@ -101,7 +102,7 @@ class Reading:
         """Take in a plain body, or the data of one stream event."""
         try:
             found = _DECODER.decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except MALFORMED:
             if data.startswith(b"[DONE]"):
                 self.complete = self.ended = True
             elif data.lstrip().startswith(b"[{"):  # Gemini wraps an error in a list

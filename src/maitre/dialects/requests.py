@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from maitre.core.errors import CallError
+from maitre.core.jsontext import MALFORMED
 from maitre.core.labels import MAX_LENGTH
 from maitre.core.loose import table
 from maitre.dialects.routes import Route
@@ -55,7 +56,7 @@ class Body:
         self.data = data
         try:
             self.fields = fields = _FIELDS.decode(data) if route.method == "POST" else Fields()
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except MALFORMED as error:
             reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise CallError("invalid_request", f"The body is not a valid JSON request: {reason}") from None
         if fields.model and (len(fields.model) > MAX_LENGTH or not fields.model.isprintable()):

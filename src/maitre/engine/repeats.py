@@ -129,9 +129,20 @@ class Repeats:
 
     def find(self, caller: str, name: str) -> tuple[str, bool]:
         """The id of the call in hand that has this key, and whether it was sent."""
+        flight = self._in_hand(caller, name)
+        return flight.call, flight.sent
+
+    def cut(self, caller: str, name: str) -> str:
+        """Stop the call that has this key, and return its id."""
+        flight = self._in_hand(caller, name)
+        if flight.outcome is None:
+            flight.task.cancel()
+        return flight.call
+
+    def _in_hand(self, caller: str, name: str) -> _Flight:
         if (flight := self._flights.get((caller, name))) is None:
             raise CallError("not_found", "No call with this Idempotency-Key is waiting or running")
-        return flight.call, flight.sent
+        return flight
 
     async def _fly(self, key: sql.Key, flight: _Flight, request: Request) -> None:
         marking: asyncio.Future[None] | None = None

@@ -29,6 +29,7 @@ class Gateway:
         self._bodies = Bodies()
         self._lifetime = lifetime
         control.add("GET /maitre/calls/(.+)", self._place)
+        control.add("DELETE /maitre/calls/(.+)", self._cut)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
@@ -53,9 +54,12 @@ class Gateway:
             return error_response(error, "anthropic" if "anthropic-version" in request.headers else dialect_of(path))
 
     async def _place(self, request: web.BaseRequest, identity: Identity, key: str) -> object:
-        call, sent = self._repeats.find(identity.caller or request.query.get("caller") or "anonymous", key)
+        call, sent = self._repeats.find(_caller(request, identity), key)
         position = next(filter(None, (queue.position(call) for queue in self._engine.site.every_queue())), None)
         return {"call": call, "state": "running" if sent and not position else "queued", "position": position}
+
+    async def _cut(self, request: web.BaseRequest, identity: Identity, key: str) -> object:
+        return {"call": self._repeats.cut(_caller(request, identity), key)}
 
     async def _proxy(
         self, request: web.BaseRequest, route: Route, in_path: dict[str, str], identity: Identity
@@ -90,3 +94,7 @@ class Gateway:
             outlet.stop_keeping()
             self._bodies.release(data)
             self._lifetime.end_work()
+
+
+def _caller(request: web.BaseRequest, identity: Identity) -> str:
+    return identity.caller or request.query.get("caller") or "anonymous"

@@ -1,0 +1,246 @@
+"""One request under the retry policy, to a gateway or straight to a provider."""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+from urllib.parse import quote
+
+import httpx2
+
+from maitre.client.policy import Declined, Dropped, State
+from maitre.client.waiting import Wait
+from maitre.core.endpoints import is_loopback
+from maitre.core.errors import STATUS
+from maitre.core.labels import split_path
+from maitre.core.loose import table
+from maitre.core.provider import DIALECTS
+from maitre.dialects.errors import describe_reply
+from maitre.dialects.refusals import Refusal, classify
+from maitre.dialects.replies import Part, Reading
+from maitre.dialects.streams import NDJSON, SSE, Splitter, keep_alive
+
+_KEEP_ALIVES = set(filter(None, map(keep_alive, DIALECTS)))
+_ROOT = re.compile(r"(.*?://.*?)/(with|v1|api|maitre)/")
+_FIRST_LOOK, _LONGEST_GAP = 0.05, 1.0  # seconds between looks at a call's place in line
+_ASIDE_WITHIN = 2
+
+
+class Wire:
+    """A client's connections, and which of the addresses that it has met are gateways."""
+
+    def __init__(self, **options: Any) -> None:
+        self.gateways: dict[str, bool] = {}
+        self.answered: set[str] = set()
+        self._options = options | {"limits": httpx2.Limits(max_connections=None, keepalive_expiry=4)}
+        self._by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, httpx2.AsyncHTTPTransport]()
+
+    async def send(self, request: httpx2.Request) -> httpx2.Response:
+        if (loop := asyncio.get_running_loop()) not in self._by_loop:
+            self._by_loop[loop] = httpx2.AsyncHTTPTransport(**self._options)
+        return await self._by_loop[loop].handle_async_request(request)
+
+    async def ask(self, request: httpx2.Request) -> dict[str, Any] | None:
+        """A small request beside a call. None: there was no answer."""
+        try:
+            async with asyncio.timeout(_ASIDE_WITHIN):
+                response = await self.send(request)
+                await response.aread()
+            return table(response.json())
+        except ValueError:
+            return {}
+        except (httpx2.HTTPError, TimeoutError):
+            return None
+
+    def is_near(self, url: httpx2.URL) -> bool:
+        """Whether it may be told the environment's labels, which are no provider's business."""
+        return self.gateways.get(root_of(url)) or is_loopback(url.host)
+
+    async def is_gateway(self, root: str) -> bool:
+        if root not in self.gateways:
+            if (health := await self.ask(httpx2.Request("GET", root + "/maitre/health"))) is None:
+                return False
+            self.gateways[root] = health.get("service") == "maitre"
+        return self.gateways[root]
+
+    async def close(self) -> None:
+        if transport := self._by_loop.pop(asyncio.get_running_loop(), None):
+            await transport.aclose()
+
+
+def root_of(url: httpx2.URL) -> str:
+    match = _ROOT.match(str(url))
+    return match[1] if match else f"{url.scheme}://{url.netloc.decode()}"
+
+
+class Sending:
+    """`open` gives the reply's head, then `body` its bytes. One `Idempotency-Key` serves all of its tries."""
+
+    def __init__(
+        self, wire: Wire, request: httpx2.Request, wait: Wait, reconnect: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        self._wire, self._request, self._wait, self._reconnect = wire, request, wait, reconnect
+        self._own_key = request.method == "POST" and "idempotency-key" not in request.headers
+        if self._own_key:
+            request.headers["idempotency-key"] = secrets.token_hex(16)
+        self._response: httpx2.Response | None = None
+        self._first = b""
+        self._rest: AsyncGenerator[bytes, None] | None = None  # of a stream
+        self._running = False  # at the other end, for all that is known
+
+    async def open(self) -> httpx2.Response:
+        try:
+            await self._wait.run(self._try)
+        except BaseException:
+            await self.close()
+            raise
+        assert self._response
+        return self._response
+
+    @property
+    def whole(self) -> bytes | None:
+        """The body, unless it is a stream."""
+        return None if self._rest else self._first
+
+    async def body(self) -> AsyncGenerator[bytes, None]:
+        """A gateway's stream that breaks is asked for again, and goes on from where it broke."""
+        given, seen, chunk = 0, 0, self._first
+        try:
+            while True:
+                if (seen := seen + len(chunk)) > given:
+                    yield chunk[given - seen :]
+                    given = seen
+                try:
+                    async with self._wait.in_time():
+                        chunk = await anext(self._rest, b"") if self._rest else b""
+                    if not chunk:
+                        self._running = False
+                        return
+                except httpx2.TransportError as error:
+                    await self._wait.run(self._try, await self._dropped(error))
+                    seen, chunk = 0, self._first
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        """A gateway would let a keyed call run on, in case its client comes back. This one will not."""
+        await self._hang_up()
+        running, self._running = self._running, False
+        if running and self._own_key and await self._wire.is_gateway(self._root):
+            await self._wire.ask(self._about("DELETE"))
+
+    @property
+    def _root(self) -> str:
+        return root_of(self._request.url)
+
+    async def _try(self) -> None:
+        await self._hang_up()
+        receiving = asyncio.ensure_future(self._receive())
+        try:
+            if self._wait.watched and "idempotency-key" in self._request.headers:
+                await self._watch(receiving)
+            await receiving
+        finally:
+            if receiving.cancel():
+                await asyncio.wait([receiving])
+        self._wait.tell(State("running"))
+
+    async def _receive(self) -> None:
+        if self._wire.gateways.get(self._root):  # silence there means waiting in line, which the deadline bounds
+            self._request.extensions["timeout"] = {"connect": 10}
+        try:
+            self._running = True
+            response = self._response = await self._wire.send(self._request)
+            self._wire.answered.add(self._root)
+            if "x-maitre-call" in response.headers:
+                self._wire.gateways[self._root] = True
+            if response.status_code == 200 and response.headers.get("content-type", "").startswith((SSE, NDJSON)):
+                await self._begin_stream(response)
+                return
+            self._first, self._running = await response.aread(), False
+        except httpx2.TransportError as error:
+            raise await self._dropped(error) from error
+        if response.status_code >= 400:
+            self._decline(response.status_code, describe_reply(response.status_code, self._first), self._first)
+
+    async def _begin_stream(self, response: httpx2.Response) -> None:
+        """After its keep-alives, a gateway can refuse only by an event. So the first real event is looked at."""
+        self._first, self._rest = b"", _chunks(response)
+        if "x-maitre-call" not in response.headers or not response.headers["content-type"].startswith(SSE):
+            return
+        splitter = Splitter(sse=True)
+        async for chunk in self._rest:
+            self._first += chunk
+            for event in splitter.feed(chunk):
+                if event not in _KEEP_ALIVES:
+                    reading = Reading()
+                    if reading.read(splitter.data(event)) is Part.ERROR and (error := reading.error):
+                        self._running = False
+                        self._decline(_status_of(error), error, splitter.data(event))
+                    return
+                self._first = self._first[len(event) :]
+
+    def _decline(self, status: int, error: dict[str, Any], body: bytes) -> None:
+        assert self._response
+        headers = dict(self._response.headers)
+        if error.get("code") == "queue_timeout" and "max_wait" in self._labels():
+            headers["x-should-retry"] = "false"  # the caller chose not to wait longer
+        raise Declined(status, headers, error, body)
+
+    async def _dropped(self, error: httpx2.TransportError) -> Dropped:
+        root, reason = self._root, str(error) or type(error).__name__
+        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.UnsupportedProtocol):
+            self._running = False
+            if self._reconnect:
+                await self._reconnect()
+            return Dropped(f"Nothing answers at {root}: {reason}", sent=False, gateway=root in self._wire.answered)
+        safe = self._request.method == "GET" or await self._wire.is_gateway(root)
+        return Dropped(f"The connection to {root} broke: {reason}", sent=True, gateway=safe)
+
+    async def _watch(self, receiving: asyncio.Future[None]) -> None:
+        gap = _FIRST_LOOK
+        while (await asyncio.wait([receiving], timeout=gap))[1]:
+            if not await self._wire.is_gateway(self._root):
+                self._wait.tell(State("running"))
+                return
+            place = await self._wire.ask(self._about("GET")) or {}
+            if place.get("state") in ("queued", "running") and not receiving.done():
+                self._wait.tell(State(place["state"], place.get("position")))
+            gap = min(2 * gap, _LONGEST_GAP)
+
+    def _labels(self) -> dict[str, str]:
+        labels, _ = split_path(str(self._request.url).removeprefix(self._root))
+        for name, value in self._request.headers.items():
+            if name.startswith("x-maitre-"):
+                labels[name.removeprefix("x-maitre-").replace("-", "_")] = value
+        return labels
+
+    def _about(self, method: str) -> httpx2.Request:
+        labels, sent = self._labels(), self._request.headers
+        headers = {name: sent[name] for name in ("authorization", "x-api-key") if name in sent}
+        headers |= {"x-maitre-key": labels["key"]} if "key" in labels else {}
+        url = f"{self._root}/maitre/calls/{quote(sent['idempotency-key'], safe='')}"
+        return httpx2.Request(method, url, params={"caller": labels.get("caller", "")}, headers=headers)
+
+    async def _hang_up(self) -> None:
+        rest, self._rest = self._rest, None
+        with contextlib.suppress(httpx2.TransportError):
+            if rest:
+                await rest.aclose()
+            if self._response:
+                await self._response.aclose()
+
+
+async def _chunks(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
+    async for chunk in response.aiter_bytes():
+        yield chunk
+
+
+def _status_of(error: dict[str, Any]) -> int:
+    """What the status would have been, had it not already been 200."""
+    code = str(error.get("code") or error.get("type"))
+    busy = 429 if classify(200, {}, error) is Refusal.TEMPORARY else 502
+    return next((status for name, status in STATUS.items() if name == code), busy)

@@ -1,0 +1,66 @@
+"""Where a client's requests go: the URL that it was given, else the gateway that it finds or starts."""
+
+import asyncio
+import contextlib
+import secrets
+import threading
+
+from maitre.client.daemon import Connection, attach
+from maitre.client.errors import UnreachableError
+from maitre.client.locate import is_local, locate
+from maitre.core.endpoints import parse_url
+from maitre.core.errors import MaitreError
+from maitre.core.home import Home
+from maitre.core.labels import PATH_PREFIX, path_prefix
+from maitre.core.lease import RUN_PREFIX
+from maitre.dialects.routes import dialect_of, upstream_url
+
+
+class Target:
+    def __init__(self, url: str | None, key: str | None) -> None:
+        self._home = Home.find()
+        self._key = key
+        self._local = url is None and is_local(self._home)
+        self._address = locate(self._home)
+        self._given = url and parse_url(url)
+        self._run = RUN_PREFIX + secrets.token_hex(4)  # tells the daemon that this client can start it again
+        self._connection: Connection | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def gateway(self) -> str | None:
+        """Its URL, if it is known to be one."""
+        return None if self._given else self._address.url
+
+    async def reach(self, *, again: bool = False) -> None:
+        if self._local and (again or not self._connection):
+            await asyncio.to_thread(self._attach, again)
+
+    def url(self, path: str) -> str:
+        if not self._given:
+            return self._address.url + path_prefix({"parent": self._run} if self._local else {}) + path
+        return self._given.removesuffix("/v1") + path if PATH_PREFIX in self._given else upstream_url(self._given, path)
+
+    def credentials(self, path: str) -> dict[str, str]:
+        """A key that was found goes only to the gateway that it was found for."""
+        if not self._key:
+            known = self._address.key and (self._given or self._address.url).removesuffix("/v1") == self._address.url
+            return {"x-maitre-key": self._address.key} if known and self._address.key else {}
+        return {"x-api-key": self._key} if dialect_of(path) == "anthropic" else {"authorization": f"Bearer {self._key}"}
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _attach(self, again: bool) -> None:
+        with self._lock:
+            if self._connection and not again:
+                return
+            listen = self._connection.about["listen"] if self._connection else None
+            try:
+                with contextlib.closing(self._connection) if self._connection else contextlib.nullcontext():
+                    self._connection = attach(self._home, {"run": self._run}, listen=listen)
+            except (MaitreError, OSError) as error:
+                raise UnreachableError(str(error), "no_connection") from error
+            self._address = locate(self._home)
