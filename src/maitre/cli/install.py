@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from maitre import integrations
+from maitre.cli.agent_zero import agent_zero
 
 app = typer.Typer(no_args_is_help=True, help="Add maitre's plugin to another program, or take it out.")
+app.command()(agent_zero)
 
 
 @app.command()
