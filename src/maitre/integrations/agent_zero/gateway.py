@@ -62,7 +62,7 @@ class Gateway:
         options = {"params": query, "headers": self._headers, "timeout": _PATIENCE}
         try:
             return table(await getattr(self.sdk, method)(url, cast_to=object, options=options))
-        except openai.APIError:
+        except (openai.APIError, ValueError):
             return {}
 
 
