@@ -65,7 +65,7 @@ class Survey:
         while there is none. Nobody waits twice for a provider that does not answer.
         """
         age = time.monotonic() - self._asked
-        if age < min(max_age, self._lasts):
+        if age < min(max_age, self._lasts) or self.provider.is_agent:
             return None
         task = self._start()
         needed = self.provider.self_hosted or self._asked == -math.inf or age >= max_age

@@ -29,9 +29,9 @@ class Run:
     reattach: Callable[[], Connection] | None = None
     lent_key: str | None = None
 
-    def environment(self, dialects: list[str]) -> dict[str, str]:
-        """This process's environment, with the SDKs of these dialects pointed at the gateway."""
-        environment = os.environ | {f"MAITRE_{name.upper()}": value for name, value in self.labels.items()}
+    def environment(self, dialects: list[str], given: Mapping[str, str] = os.environ) -> dict[str, str]:
+        """An environment, with the SDKs of these dialects pointed at the gateway."""
+        environment = dict(given) | {f"MAITRE_{name.upper()}": value for name, value in self.labels.items()}
         environment["MAITRE_URL"] = self.address.url
         if self.labels.get("role") == "parent":  # a run inside this one is a child, unless it says otherwise itself
             environment = {

@@ -35,7 +35,7 @@ class Wire:
     def __init__(self, **options: Any) -> None:
         self.gateways: dict[str, bool] = {}
         self.answered: set[str] = set()
-        self._options = options | {"limits": httpx2.Limits(max_connections=None, keepalive_expiry=4)}
+        self._options: dict[str, Any] = options | {"limits": httpx2.Limits(max_connections=None, keepalive_expiry=4)}
         self._by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, httpx2.AsyncHTTPTransport]()
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:

@@ -65,7 +65,7 @@ def place(config: "Config", name: str, url: str) -> tuple["QueueConfig | None", 
         endpoint = normalise(parse_url(url))
     except ValueError:
         return None, None
-    there = [each for each in config.providers.values() if normalise(each.base_url) == endpoint]
+    there = [each for each in config.providers.values() if each.base_url and normalise(each.base_url) == endpoint]
     provider = min(there, key=lambda each: each.name != name, default=None)
     listed = config.addresses.get(endpoint) or (None if name in config.providers else config.addresses.get(name))
     queue = config.queues.get(provider.queue if provider else listed or "")

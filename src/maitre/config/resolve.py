@@ -17,6 +17,7 @@ from maitre.core.errors import suggest
 from maitre.core.provider import Provider
 
 _METERED_DEFAULTS = {"slots": None, "warm": False}
+_AGENT_DEFAULTS = {"slots": 2, "warm": False}
 
 
 class QueueConfig(Struct, frozen=True):
@@ -60,12 +61,13 @@ class Config(Struct, frozen=True):
 
 
 def resolve(file: File, inherited: Inherited, folder: Path) -> Config:
-    endpoints = {name: normalise(table.base_url) for name, table in file.providers.items()}
+    endpoints = {name: normalise(table.base_url) for name, table in file.providers.items() if table.base_url}
     matched = _matches(file)
     bases = _inherit(inherited, matched, endpoints)
     shared = {endpoints[name]: matched[name] for name in reversed(endpoints) if name in matched}
     providers = {}
-    for name, endpoint in endpoints.items():
+    for name in file.providers:
+        endpoint = endpoints.get(name, name)
         queue = matched.get(endpoint) or matched.get(name)
         queue = queue or shared.setdefault(endpoint, endpoint if name in file.queues or name in bases else name)
         providers[name] = _provider(name, file.providers[name], queue, folder)
@@ -78,6 +80,11 @@ def resolve(file: File, inherited: Inherited, folder: Path) -> Config:
         members = tuple(provider for provider in providers.values() if provider.queue == name)
         metered = members and not any(provider.self_hosted for provider in members)
         base = (_METERED_DEFAULTS if metered else inherited.defaults) | bases.get(name, {})
+        if agents := [provider.name for provider in members if provider.is_agent]:
+            if len(agents) < len(members):
+                reason = f"the agent {agents[0]!r} needs a queue of its own, or it would wait for its own calls"
+                raise Mistake(reason, "queues", name)
+            base = dict(_AGENT_DEFAULTS)
         own = file.queues.get(name, {})
         if own.keys() & {"slots", "limits"}:
             base["enabled"] = True
@@ -139,6 +146,7 @@ def _provider(name: str, table: ProviderTable, queue: str, folder: Path) -> Prov
     values["self_hosted"] = is_self_hosted(table.base_url) if table.self_hosted is None else table.self_hosted
     values["dialects"] = table.dialects or dialects_at(table.base_url)
     values["api_key_file"] = table.api_key_file and str(_path(folder, table.api_key_file))
+    values["workspaces"] = tuple(os.path.realpath(_path(folder, root)) for root in table.workspaces)
     return Provider(name=name, queue=queue, **values)
 
 

@@ -15,7 +15,7 @@ from maitre.core.endpoints import parse_listen, parse_url
 from maitre.core.labels import INTERACTIVE, one_of, parse_name, parse_priority
 from maitre.core.money import parse_usd
 from maitre.core.price import Rates
-from maitre.core.provider import DIALECTS
+from maitre.core.provider import DIALECTS, Plan
 from maitre.core.units import parse_duration, parse_size
 
 SCHEMA_VERSION = 1
@@ -61,6 +61,9 @@ class Server(Struct, frozen=True):
     hook_timeout: Annotated[float, period] = 5
     cost_sources: Annotated[tuple[str, ...], list_of(text)] = ()
     idle_exit: Annotated[float, parse_duration] = 0
+    record_calls: Annotated[bool, boolean] = False
+    keep_jobs: Annotated[float, period] = 86400
+    gateway_ttl: Annotated[float, period] = 30
 
 
 _BLOCKING_TOOLS = ("subagent", "subagent_wait", "bg_wait", "ask_user", "contact_supervisor", "intercom")
@@ -73,8 +76,31 @@ class Clients(Struct, frozen=True):
     blocking_tools: Annotated[tuple[str, ...], list_of(text)] = _BLOCKING_TOOLS
 
 
+def _plan(value: object) -> Plan:
+    given = fields({"fee_usd": parse_usd, "shed": boolean})(value)
+    return Plan(given.get("fee_usd", 0), given.get("shed", False))
+
+
+def _argument(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError(f"expected text in quotes, not {value!r}")
+    return value
+
+
+def _share(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+        raise ValueError(f"expected a number from 0 to below 1, not {value!r}")
+    return value
+
+
+def _tier_name(value: object) -> str:
+    if value == "user":
+        raise ValueError("a person answers this tier, and it takes no models")
+    return parse_name(value)
+
+
 class ProviderTable(Struct, frozen=True):
-    base_url: Annotated[str, parse_url]
+    base_url: Annotated[str, parse_url] = ""
     self_hosted: Annotated[bool | None, boolean] = None
     dialects: Annotated[tuple[str, ...] | None, list_of(one_of(*DIALECTS))] = None
     models: Annotated[tuple[str, ...] | None, list_of(text)] = None
@@ -84,8 +110,22 @@ class ProviderTable(Struct, frozen=True):
     timeout: Annotated[float, period] = 600
     stream_usage: Annotated[bool, boolean] = True
     default_max_tokens: Annotated[int, whole(1)] = 16384
+    batch: Annotated[str | None, one_of("openai", "anthropic")] = None
+    batch_poll: Annotated[float, period] = 60
+    cli: Annotated[str | None, one_of("claude", "codex", "gemini", "kimi")] = None
+    command: Annotated[tuple[str, ...], list_of(_argument)] = ()
+    env: Annotated[tuple[str, ...], list_of(variable)] = ()
+    workspaces: Annotated[tuple[str, ...], list_of(text)] = ()
+    plan: Annotated[Plan | None, _plan] = None
+    fallback: Annotated[tuple[str, ...], list_of(parse_name)] = ()
 
     def __post_init__(self) -> None:
+        if sum(map(bool, (self.base_url, self.cli, self.command))) != 1:
+            raise ValueError("one of base_url, cli and command is required, and only one")
+        if self.base_url and (self.workspaces or self.env):
+            raise ValueError("workspaces and env are for a cli or a command")
+        if not self.base_url and (self.batch or self.api_key_env or self.api_key_file or self.self_hosted):
+            raise ValueError("batch, self_hosted and API keys are for a base_url")
         if self.api_key_env and self.api_key_file:
             raise ValueError("set api_key_env or api_key_file, not both")
         if self.dialects == ():
@@ -132,6 +172,7 @@ class QueueTable(Struct, frozen=True):
     max_lease: Annotated[float | None, or_word(parse_duration, auto=None)] = None
     lease_ttl: Annotated[float, period] = 30
     swap: Annotated[bool | Auto, or_word(boolean, auto="auto")] = "auto"
+    storm_horizon: Annotated[float, parse_duration] = 600
 
 
 class KeyTable(Struct, frozen=True):
@@ -223,10 +264,12 @@ class File(Struct, frozen=True):
 
     schema_version: Annotated[int, whole(1)] = SCHEMA_VERSION
     default_model: Annotated[str | None, parse_name] = None
+    best_value_floor: Annotated[float, _share] = 0.8
     server: Annotated[Server, table(Server)] = Server()
     clients: Annotated[Clients, table(Clients)] = Clients()
     providers: Annotated[dict[str, ProviderTable], named(provider_name, table(ProviderTable))] = {}
     aliases: Annotated[dict[str, str], named(parse_name, parse_name)] = {}
+    tiers: Annotated[dict[str, tuple[str, ...]], named(_tier_name, list_of(parse_name))] = {}
     defaults: Annotated[dict[str, Any], _defaults] = {}
     queues: Annotated[dict[str, dict[str, Any]], named(parse_name, _queue)] = {}
     prices: Annotated[dict[str, PriceTable], named(parse_name, table(PriceTable))] = {}

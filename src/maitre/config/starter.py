@@ -41,7 +41,7 @@ def write_starter(
     """Add the endpoints that no provider reaches yet, and return them. An invalid file is left alone."""
     texts = source.read()
     config, fresh = source.parse(texts), not texts.toml.strip()
-    reached = {normalise(provider.base_url) for provider in config.providers.values()}
+    reached = {normalise(provider.base_url) for provider in config.providers.values() if provider.base_url}
     host, port = config.file.server.listen
     gateway = normalise(f"http://{f'[{host}]' if ':' in host else host}:{port}")  # pi may already point at it
     taken, added, text = {*config.providers, *config.file.queues}, [], ""

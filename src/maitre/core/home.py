@@ -48,6 +48,10 @@ class Home:
         return self.state / "queue.db"
 
     @property
+    def archive_file(self) -> Path:
+        return self.state / "jobs-archive.jsonl"
+
+    @property
     def socket(self) -> Path:
         return self.state / "maitre.sock"
 

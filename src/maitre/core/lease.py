@@ -10,6 +10,7 @@ from msgspec import Struct
 
 MAX_LINE = 100_000
 RUN_PREFIX = "run_"  # starts the `parent` label of the calls of a client that the daemon counts
+AGENT_PREFIX = RUN_PREFIX + "agent_"  # the same, for an agent that maitre started
 _LONGEST_PATH = 100  # bytes in a socket's address
 
 

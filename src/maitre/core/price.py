@@ -48,6 +48,17 @@ class Price(Struct, frozen=True):
         raise AssertionError("The first tier starts below zero")
 
 
+def at_batch_rates(price: Price) -> Price:
+    """Both batch APIs charge half for tokens, where no batch rates are listed."""
+
+    def halved(rates: Rates) -> Rates:
+        uses = ("web_search", "file_search", "request")
+        return Rates(**{name: rate if name in uses else -(-rate // 2) for name, rate in structs.asdict(rates).items()})
+
+    tiers = price.variants.get("batch") or tuple((above, halved(rates)) for above, rates in price.tiers)
+    return structs.replace(price, tiers=tiers, variants={})
+
+
 def cost(rates: Rates, usage: Usage) -> int:
     read, written = usage.cache_read or 0, max(usage.cache_write, usage.cache_write_1h)
     per_million = (

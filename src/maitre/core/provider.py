@@ -8,9 +8,14 @@ Dialect = Literal["openai", "anthropic", "ollama"]
 DIALECTS: tuple[Dialect, ...] = ("openai", "anthropic", "ollama")
 
 
+class Plan(Struct, frozen=True):
+    fee: int = 0  # a month
+    shed: bool = False
+
+
 class Provider(Struct, frozen=True):
     name: str
-    base_url: str
+    base_url: str  # empty for an agent
     queue: str
     self_hosted: bool
     dialects: tuple[str, ...] = DIALECTS
@@ -21,6 +26,18 @@ class Provider(Struct, frozen=True):
     timeout: float = 600
     stream_usage: bool = True
     default_max_tokens: int = 16384
+    batch: str | None = None  # whose batch API it has
+    batch_poll: float = 60
+    cli: str | None = None
+    command: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()  # more variables that its agent may see
+    workspaces: tuple[str, ...] = ()  # with links resolved
+    plan: Plan | None = None
+    fallback: tuple[str, ...] = ()
+
+    @property
+    def is_agent(self) -> bool:
+        return not self.base_url
 
     @property
     def has_key(self) -> bool:

@@ -1,17 +1,18 @@
 """A request's conversation, as digests that survive the edits that agents make to their history."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from maitre.core.jsontext import MALFORMED, decoded
 from maitre.dialects.requests import Body
 
 _BLOCK = 1024  # characters of a bare prompt that count as one turn
 _SYSTEM_ROLES = ("system", "developer")
-_decode = msgspec.json.Decoder().decode
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_encode = msgspec.json.Encoder(order="sorted").encode
 
 
 class Conversation:
@@ -31,10 +32,16 @@ class Conversation:
         """A turn's digest. Before the first turn it is 0."""
         if index < 0:
             return 0
-        if (digest := self._digests.get(index)) is None:
+        if (known := self._digests.get(index)) is None:
             turn = self._turns[index]
-            digest = self._digests[index] = hash(turn if isinstance(turn, str) else _essence(_load(turn)))
-        return digest
+            known = self._digests[index] = digest(turn if isinstance(turn, str) else _essence(_load(turn)))
+        return known
+
+
+def digest(value: object) -> int:
+    """Unlike `hash`, the same in every process."""
+    data = _encode(value)
+    return zlib.crc32(data) << 31 ^ zlib.adler32(data)
 
 
 def read_conversation(body: Body) -> Conversation | None:
@@ -54,7 +61,7 @@ def read_conversation(body: Body) -> Conversation | None:
             break
         system.append(_essence(first))
         start += 1
-    return Conversation(hash(tuple(system)), turns[start:]) if start < len(turns) else None
+    return Conversation(digest(system), turns[start:]) if start < len(turns) else None
 
 
 _ITEMS = msgspec.json.Decoder(list[Raw] | str)
@@ -63,24 +70,21 @@ _ITEMS = msgspec.json.Decoder(list[Raw] | str)
 def _items(raw: Raw) -> list[Raw] | str:
     try:
         return _ITEMS.decode(raw)
-    except _MALFORMED:
+    except MALFORMED:
         return []
 
 
 def _load(raw: Raw) -> object:
-    try:
-        return _decode(raw)
-    except _MALFORMED:
-        return bytes(raw)
+    return decoded(raw) or bytes(raw)
 
 
 def _essence(value: object, depth: int = 0) -> object:
-    """A hashable form without cache marks, in which text is the same as one block of text."""
+    """A form without cache marks, in which text is the same as one block of text."""
     if isinstance(value, dict):
         if value.get("type") in ("text", "input_text", "output_text") and isinstance(value.get("text"), str):
             return value["text"]
         kept = [(key, item) for key, item in value.items() if item and key != "cache_control"]
-        return frozenset((key, _essence(item, depth + 1)) for key, item in kept) if depth < 8 else None
+        return {key: _essence(item, depth + 1) for key, item in kept} if depth < 8 else None
     if isinstance(value, list):
         items = tuple(_essence(item, depth + 1) for item in value) if depth < 8 else ()
         return items[0] if len(items) == 1 else items

@@ -32,6 +32,10 @@ class Fields(Struct, gc=False):
     conversation: Any = None
     max_tool_calls: Any = None
     web_search_options: Any = None
+    reasoning_effort: Any = None
+    reasoning: Any = None
+    output_config: Any = None
+    think: Any = None
     tools: Raw = Raw()
     metadata: Any = None
     prompt_cache_key: Any = None
@@ -83,6 +87,23 @@ class Body:
         if self.route.dialect == "ollama":
             return {"options": table(self.fields.options) | {"num_predict": tokens}}
         return {self.route.caps[-1 if openai else 0]: tokens}
+
+    @property
+    def effort(self) -> str | None:
+        """How hard it asks the model to think."""
+        fields = self.fields
+        said = fields.reasoning_effort or fields.think or table(fields.reasoning or fields.output_config).get("effort")
+        return said if isinstance(said, str) and len(said) <= 32 and said.isprintable() else None
+
+    def with_effort(self, effort: str) -> dict[str, object]:
+        """The changes that ask for an effort."""
+        if self.route.dialect == "ollama":
+            return {"think": effort}
+        if self.route.dialect == "anthropic":
+            return {"output_config": table(self.fields.output_config) | {"effort": effort}}
+        if self.route.path == "/v1/responses":
+            return {"reasoning": table(self.fields.reasoning) | {"effort": effort}}
+        return {"reasoning_effort": effort}
 
     @property
     def lacks_usage(self) -> bool:

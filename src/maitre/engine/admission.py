@@ -6,9 +6,20 @@ from maitre.config.resolve import Config
 from maitre.core.errors import CallError
 from maitre.core.extensions import AdmissionHook, Call, Decision, admission_hooks
 from maitre.engine.extensions import ExtensionError, load_hooks, name_of, run_extension
-from maitre.engine.purse import Purse
+from maitre.engine.purse import Purse, call_of
 
 log = logging.getLogger("maitre")
+
+
+class Denied(CallError):
+    def __init__(self, hook: str, reason: str) -> None:
+        reason = reason[:1000].replace("\0", "").encode(errors="replace").decode()
+        super().__init__("admission_denied", f"Refused by {hook}: {reason}", final=True)
+        self.hook = hook
+
+
+class HookFailed(Denied):
+    """It decided nothing, so a job waits for it to be mended."""
 
 
 class Admission:
@@ -21,12 +32,15 @@ class Admission:
         """The budget's hook goes first, then the config's, the entry points' and the registered ones."""
         await purse.admit()
         if self._configured or admission_hooks:
-            call = purse.call()
-            for hook in [*self._configured, *(hook for hook in admission_hooks if hook not in self._configured)]:
-                if not (decision := await self._ask(hook, call)).admit:
-                    reason = str(decision.reason or "it gave no reason")[:1000].encode(errors="replace").decode()
-                    error = CallError("admission_denied", f"Refused by {name_of(hook)}: {reason}", final=True)
-                    raise purse.refused(error, name_of(hook))
+            try:
+                await self.ask_hooks(call_of(purse.dispatch.request, purse.dispatch.choice.provider.name, purse.ticket))
+            except Denied as error:
+                raise purse.refused(error, error.hook) from None
+
+    async def ask_hooks(self, call: Call) -> None:
+        for hook in [*self._configured, *(hook for hook in admission_hooks if hook not in self._configured)]:
+            if not (decision := await self._ask(hook, call)).admit:
+                raise Denied(name_of(hook), str(decision.reason or "it gave no reason"))
 
     async def _ask(self, hook: AdmissionHook, call: Call) -> Decision:
         name = name_of(hook)
@@ -39,6 +53,6 @@ class Admission:
             if self.failures.get(name) != problem:
                 log.error("%s", problem, exc_info=error.__cause__)
             self.failures[name] = problem
-            return Decision(False, f"the hook {error}; `maitre logs` has the details")
+            raise HookFailed(name, f"the hook {error}; `maitre logs` has the details") from None
         self.failures.pop(name, None)
         return decision

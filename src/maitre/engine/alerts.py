@@ -1,7 +1,8 @@
-"""Telling the operator, in the log and by the webhook, that a budget is running out."""
+"""Telling the operator, in the log and by the webhook, that a budget or a plan is running out."""
 
 import asyncio
 import logging
+from collections.abc import Mapping
 
 from maitre.backends.http import Http
 from maitre.core.money import show_usd, usd_text
@@ -27,11 +28,18 @@ class Alerts:
         text = f"{account} {state}: {show_usd(alert.spent)} of {show_usd(cap)} is spent"
         fields = {"budget": account.budget.name, "caller": account.caller, "percent": alert.percent}
         fields |= {"spent_usd": usd_text(alert.spent), "usd": usd_text(cap), "resets": account.resets}
+        self._tell("budget", text, fields)
+
+    def plan(self, provider: str, state: str, resets: str) -> None:
+        text = f"The plan of {provider!r} is {'capped' if state == 'capped' else 'in overage'} until {resets}"
+        self._tell("plan", text, {"provider": provider, "state": state, "resets": resets})
+
+    def _tell(self, event: str, text: str, fields: Mapping[str, object]) -> None:
         log.warning("%s", text)
-        self._events.write("budget", **fields)
+        self._events.write(event, **fields)
         if self.webhook:
             escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")  # markup to a chat service
-            task = asyncio.create_task(self._send(self.webhook, {"event": "budget", "text": escaped, **fields}))
+            task = asyncio.create_task(self._send(self.webhook, {"event": event, "text": escaped, **fields}))
             self._sending.add(task)
             task.add_done_callback(self._sending.discard)
 

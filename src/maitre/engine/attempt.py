@@ -5,15 +5,18 @@ import contextlib
 import time
 from collections.abc import Mapping
 
+from maitre.backends.agent import AgentRun
 from maitre.backends.credentials import Headers
-from maitre.backends.http import Exchange
+from maitre.backends.http import Exchange as HttpExchange
 from maitre.core.errors import CallError
 from maitre.core.usage import Usage
+from maitre.dialects.quotas import Quota
 from maitre.dialects.replies import Part, Reading
 from maitre.dialects.streams import NDJSON, SSE, Splitter
 from maitre.engine.request import Reply, Sink
 from maitre.scheduling.messages import Result
 
+Exchange = HttpExchange | AgentRun
 _NOT_RELAYED = (
     "connection",
     "content-encoding",
@@ -34,7 +37,19 @@ _LINGER = 0.25  # after a stream's last event, for the end of its body, which ke
 
 
 class Attempt:
-    __slots__ = ("_began", "_first_content", "done", "headers", "reading", "relayed", "sent", "status", "streams")
+    __slots__ = (
+        "_began",
+        "_first_content",
+        "done",
+        "headers",
+        "model",
+        "quota",
+        "reading",
+        "relayed",
+        "sent",
+        "status",
+        "streams",
+    )
 
     def __init__(self, *, streams: bool) -> None:
         self.streams = streams  # the request asks for a stream
@@ -44,6 +59,8 @@ class Attempt:
         self.headers: Mapping[str, str] = {}
         self.relayed = False  # content has reached the client, so there can be no retry
         self.done = False
+        self.model: str | None = None  # that an agent says it used
+        self.quota: Quota | None = None  # that an agent reports
         self._began = time.monotonic()
         self._first_content: float | None = None
 
@@ -66,6 +83,8 @@ class Attempt:
                     self.reading.read_whole(reply.body)
         finally:
             self.sent = exchange.sent
+            if isinstance(exchange, AgentRun):
+                self.model, self.quota = exchange.outcome.model, exchange.outcome.quota
         self.done, reply.refused = True, self.failed and not self.reading.pieces
         return reply
 

@@ -6,6 +6,8 @@ import re
 import msgspec
 from msgspec import structs
 
+from maitre.core.clock import day_of, now_ms
+from maitre.core.labels import Labels
 from maitre.core.money import MOST_CHARGE, usd_text
 from maitre.core.price import Price, Rates, cache_savings, cost
 from maitre.core.usage import Usage, estimate_tokens
@@ -44,6 +46,28 @@ def bill(entry: Entry, attempt: Attempt, price: Price | None, request: bytes, *,
     if entry.held and (entry.usd or 0) > entry.held:
         flags.append("over_hold")
     entry.flags = " ".join(flags)
+
+
+def lost(entry: Entry, price: Price | None, request: bytes) -> Entry:
+    """The entry of an attempt that was sent and never heard of, where no hold says what to charge."""
+    usage = Usage(_input_tokens(request))
+    usd = price and min(MOST_CHARGE, cost(price.rates(usage.input), usage))
+    return structs.replace(entry, basis="uncertain", usd=usd, calls=1, input=usage.input)
+
+
+def shared(paid: Entry, call: str, labels: Labels) -> Entry:
+    """The entry of a call that was given another's answer."""
+    now, who = now_ms(), (paid.caller, labels.project or "", paid.provider, paid.model, labels.session or "")
+    about = (paid.intent, call, paid.endpoint, paid.requested_model, "dedup", paid.effort)
+    return Entry(f"{call}.0", 0, now, day_of(now), *who, *about, status=200, calls=1, dedup_savings=paid.usd or 0)
+
+
+def worth(entry: Entry, attempt: Attempt, price: Price | None) -> int:
+    """What the tokens of a billed attempt come to at another price."""
+    if price is None or not (entry.input or entry.output):
+        return 0
+    usage = attempt.reading.usage if entry.basis == "billed" else None
+    return min(MOST_CHARGE, cost(price.rates(entry.input), usage or Usage(entry.input, entry.output)))
 
 
 def _used(attempt: Attempt, request: bytes, *, left: bool) -> tuple[str, Usage]:

@@ -1,100 +1,181 @@
 """The one path: route, identify, admit, wait, dispatch, settle."""
 
-import asyncio
+import functools
 from typing import Any, Self
 
-from maitre.backends.http import Http
+from msgspec import structs
+
 from maitre.config.resolve import Config
 from maitre.core.errors import CallError
 from maitre.core.home import Home
+from maitre.core.price import at_batch_rates
 from maitre.engine.admission import Admission
 from maitre.engine.alerts import Alerts
 from maitre.engine.attempt import Attempt
-from maitre.engine.dispatch import Dispatch
+from maitre.engine.desk import Desk
+from maitre.engine.dispatch import Backends, Dispatch
 from maitre.engine.identify import Identifier
 from maitre.engine.passage import Passage
+from maitre.engine.peers import Peers
+from maitre.engine.plans import Plans
 from maitre.engine.purse import Purse
+from maitre.engine.recovery import recover
 from maitre.engine.request import Reply, Request, Sink
+from maitre.engine.retries import Allowance
 from maitre.engine.site import Site
 from maitre.engine.sources import Sources
-from maitre.routing.router import Choice
+from maitre.engine.verdicts import Verdicts
+from maitre.routing.terms import Choice
 from maitre.scheduling import messages as m
 from maitre.spend.treasury import Treasury
 from maitre.store.caches import read_caches, write_caches
+from maitre.store.database import Database
 from maitre.store.events import EventLog
-from maitre.store.spend import holders
+
+# What is wrong with one choice and need not be with the next, before anything is sent to it.
+_PASSED_OVER = ("budget_exhausted", "unpriced_model", "plan_exhausted", "unauthorized", "agent_missing", "queue_full")
 
 
 class Engine:
     def __init__(self, home: Home, config: Config) -> None:
         self._home = home
         self.events = EventLog()
-        self.treasury = Treasury(home.spend_db, config.file, lambda alert: self._alerts.budget(alert))
-        self._http = Http()
-        self._alerts = Alerts(self._http, self.events)
-        self._sources = Sources(self.treasury.ledger)
-        self.site = Site(config, read_caches(home), self._http, self.events)
         self.identifier = Identifier()
+        self.database = Database(home.queue_db, config.file.server.database)
+        self.peers = peers = _peers(config, self.database, self.identifier)
+        self.treasury = Treasury(home.spend_db, config.file, lambda a: self._alerts.budget(a), peers.teller("budgets"))
+        self.backends = Backends()
+        self._alerts = Alerts(self.backends.http, self.events)
+        self._sources = Sources(self.treasury.ledger)
+        self.plans = Plans(self.treasury.ledger, self._alerts, peers.teller("plans"))
+        self.verdicts = Verdicts(self.treasury.ledger, peers.teller("verdicts"))
+        self.site = Site(config, read_caches(home), self.backends.http, self.events, peers)
+        self.desk = Desk(self.site, self.treasury, self.plans, self.verdicts)
         self.closing = False
         self.configure(config)
 
     async def __aenter__(self) -> Self:
-        ledger = self.treasury.ledger
-        await ledger.commit(dead=await ledger.database.read(holders))
-        await self._sources.collect()  # what was spent elsewhere counts from the first call
-        self._collecting = asyncio.create_task(self._sources.follow())
+        """What was left by the last run, and what was spent elsewhere, counts from the first call."""
+        peers = self.peers
+        await peers.join()
+        for work, every, topic in (
+            (functools.partial(recover, self.database, self.treasury.ledger, peers), 1 if peers.shared else 60, None),
+            (self._sources.collect, 5, None),
+            (self.plans.refresh, 10 if peers.shared else 600, "plans"),
+            (self.verdicts.refresh, 600, "verdicts"),
+        ):
+            await work()
+            peers.keep_doing(work, every, topic)
+        if peers.shared:
+            peers.keep_doing(self.treasury.refresh, 10, "budgets")
+            peers.keep_doing(self.treasury.review_shared, 0.05)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._collecting.cancel()
+        await self.peers.stop_chores()
         self.site.close()
+        await self.plans.close()
         await self.treasury.ledger.close()
+        await self.peers.leave()
+        self.database.close()
         await self._alerts.close()
         write_caches(self._home, self.site.caches)
         self.events.flush()
-        self._http.close()
+        self.backends.http.close()
 
     def configure(self, config: Config) -> None:
         self.events.flush()
         self.events.path = config.log_file
         self._alerts.webhook = config.file.alerts.webhook
-        self._admission = Admission(config)
+        self.admission = Admission(config)
         self._sources.configure(config)
         self.treasury.configure(config.file)
+        self.plans.configure(config.providers.values())
         self.site.configure(config)
 
     async def run(self, request: Request, sink: Sink) -> Reply:
         """Take one call from its arrival to its reply. Cancelling it leaves nothing held."""
-        choice = await self._route(request)
-        dispatch = Dispatch(self._http, request, choice)
         if not request.body.route.queued:
-            return await dispatch.send(Attempt(streams=False), sink, None, 0)
-        provider = choice.provider
-        queue, survey = self.site.queues[provider.queue], self.site.surveys[provider.name]
-        ticket = self.identifier.ticket(request, choice, queue.scheduler.settings)
-        purse = Purse(self.treasury, dispatch, ticket, await self.treasury.prices.find(provider, choice.model or ""))
-        await self._admission.admit(purse)
-        passage = Passage(dispatch, ticket, purse, queue, survey)
-        try:
-            return await passage.run(sink)
-        finally:
-            if passage.result:
-                self.identifier.served(ticket)
+            choice = await self.desk.place_free(request.body.route, request.ask())
+            return await self._dispatch(request, choice).send(Attempt(streams=False), sink, None, 0)
+        if not self.peers.shared:
+            return await self._run(request, sink)
+        async with self.peers.fenced(request):
+            return await self._run(request, sink)
 
-    async def _route(self, request: Request) -> Choice:
-        body = request.body
-        if request.labels.batch == "only":
-            raise CallError("invalid_request", "No provider has a batch API; remove the label batch=only")
-        if body.route.queued or body.fields.model:
-            choice = await self.site.route(body.route.dialect, body.fields.model, request.labels)
-        else:
-            choice = await self.site.route_free(body.route, request.labels)
+    async def route(self, request: Request) -> list[Choice]:
+        ranking = await self.desk.rank(request.ask())
+        if ranking.refusal:
+            raise ranking.refusal
+        return ranking.choices
+
+    async def admit(self, request: Request, choice: Choice, *, batched: bool = False) -> Purse:
+        """The purse of a call that may go to this choice. Once it has held anything, it must be closed."""
+        dispatch, provider = self._dispatch(request, choice), choice.provider
+        ticket = self.identifier.ticket(request, choice, self.site.queue_of(provider).settings)
+        price = await self.treasury.prices.find(provider, choice.model or "")
+        purse = Purse(self.treasury, dispatch, ticket, at_batch_rates(price) if batched and price else price)
+        await self.admission.admit(purse)
+        return purse
+
+    async def admit_any(self, request: Request) -> Purse:
+        """Ask now what a job will be asked again before it is sent."""
+        *earlier, last = await self.route(request)
+        for choice in earlier:
+            try:
+                return await self.admit(request, choice)
+            except CallError as error:
+                if error.code not in _PASSED_OVER:
+                    raise
+        return await self.admit(request, last)
+
+    async def _run(self, request: Request, sink: Sink) -> Reply:
+        choices = await self.route(request)
+        allowance = Allowance(request, choices)
+        for index, choice in enumerate(choices):
+            allowance.has_alternative = index + 1 < len(choices)
+            if index:
+                choice = structs.replace(choice, reason=choice.reason + ", after a failure")
+            if reply := await self._pass(request, choice, allowance, sink):
+                return reply
+        raise AssertionError("A call does not move on from its last choice")
+
+    async def _pass(self, request: Request, choice: Choice, allowance: Allowance, sink: Sink) -> Reply | None:
+        """None: the call moves on to its next choice."""
+        purse = passage = None
+        try:
+            purse = await self.admit(request, choice)
+            queue, survey = self.site.queue_of(choice.provider), self.site.survey_of(choice.provider)
+            passage = Passage(purse, queue, survey, self.plans, allowance)
+            reply = await passage.run(sink)
+            if passage.step.moves:
+                return None
+            if request.keep and reply.entry and passage.attempt and not passage.attempt.failed:
+                await request.keep(reply, reply.entry)
+            return reply
+        except CallError as error:
+            if passage is None or passage.attempt is None:
+                moves = allowance.has_alternative and error.code in _PASSED_OVER
+            elif error.code == "invalid_answer":
+                moves = allowance.move(passage.attempt, may_have_run=True)
+            else:
+                moves = passage.step.moves
+            if not moves:
+                raise
+            return None
+        finally:
+            if purse:
+                purse.close()
+                if passage and passage.result:
+                    self.identifier.served(purse.ticket)
+
+    def _dispatch(self, request: Request, choice: Choice) -> Dispatch:
         if self.closing:
             raise CallError("shutting_down", "maitre is shutting down; send the call again when it is back")
         if self.site.config.salvaged and not choice.provider.self_hosted:
             message = f"Metered providers are refused until the config is fixed: {self.site.config.salvaged}"
             raise CallError("admission_denied", message)
-        return choice
+        return Dispatch(self.backends, request, choice)
 
     def end_run(self, run: str) -> None:
         """Its command has ended, so none of its sessions will come back."""
@@ -111,11 +192,21 @@ class Engine:
 
     def problems(self) -> list[str]:
         """Whatever is wrong right now that an operator can put right."""
-        stores = (self.treasury.ledger.failure, self.events.problem)
-        extensions = (*self._admission.failures.values(), *self._sources.failures.values())
-        return [*self.site.problems(), *map(str, filter(None, stores)), *extensions]
+        stores = (self.treasury.ledger.failure, self.events.problem, *self.peers.failures.values())
+        extensions = (*self.admission.failures.values(), *self._sources.failures.values())
+        return [*self.site.problems(), *dict.fromkeys(map(str, filter(None, stores))), *extensions]
 
     def drain(self) -> None:
         """Refuse waiters and newcomers. Running calls go on."""
         self.closing = True
-        self.broadcast(m.Close())
+        for queue in self.site.every_queue():
+            queue.close()
+
+
+def _peers(config: Config, database: Database, identifier: Identifier) -> Peers:
+    server = config.file.server
+    if server.database is None:
+        return Peers()
+    from maitre.engine.cluster import Cluster
+
+    return Cluster(database, server.database, server.gateway_ttl, identifier.overhear)

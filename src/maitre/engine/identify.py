@@ -2,15 +2,15 @@
 
 from msgspec import Struct
 
-from maitre.core.ids import new_id
+from maitre.core.ids import life, new_id, owner_of
 from maitre.core.lease import RUN_PREFIX
 from maitre.core.recent import Recent
 from maitre.core.usage import weighted_size
 from maitre.dialects.agents import session_in_body
 from maitre.dialects.conversation import read_conversation
 from maitre.engine.request import Request
-from maitre.routing.router import Choice
-from maitre.scheduling.messages import Ticket
+from maitre.routing.terms import Choice
+from maitre.scheduling.messages import Arrive, Event, Rerank, Ticket
 from maitre.scheduling.recognition import Recogniser
 from maitre.scheduling.settings import Settings
 
@@ -35,7 +35,7 @@ class Identifier:
     def ticket(self, request: Request, choice: Choice, settings: Settings) -> Ticket:
         labels, body = request.labels, request.body
         session, recognised = labels.session or session_in_body(body.fields), False
-        if session is None and settings.warm and (conversation := read_conversation(body)):
+        if session is None and settings.warm and not request.keep and (conversation := read_conversation(body)):
             session = self._recogniser.session(labels.caller, conversation, lambda: new_id("session"))
             recognised = True
         priority, role = labels.priority, labels.role
@@ -56,8 +56,17 @@ class Identifier:
             model=choice.model,
             size=weighted_size(body.data) if settings.context_pool else len(body.data),
             max_output=cap and cap * body.choices,
-            max_wait=labels.max_wait,
+            max_wait=0 if choice.provider.is_agent and request.nested else labels.max_wait,  # it may wait for itself
+            job=request.keep is not None,
+            marks=self._recogniser.marks(session) if recognised and session else (),
         )
+
+    def overhear(self, event: Event) -> None:
+        """Learn from what any gateway has told a shared queue."""
+        if isinstance(event, Rerank):
+            self.ranks[event.session, event.caller] = Rank(event.priority, event.role, event.caller)
+        elif isinstance(event, Arrive) and event.ticket.marks and owner_of(event.ticket.id) != life():
+            self._recogniser.mark(event.ticket.session or "", list(event.ticket.marks))
 
     def served(self, ticket: Ticket) -> None:
         if ticket.run and ticket.session:

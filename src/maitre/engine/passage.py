@@ -1,4 +1,4 @@
-"""One call's way through its queue: wait, dispatch and settle, once for each attempt."""
+"""One call's way through one provider's queue: wait, dispatch and bill, once for each attempt."""
 
 import asyncio
 import math
@@ -9,6 +9,7 @@ from maitre.core.errors import CallError
 from maitre.core.money import usd_text
 from maitre.engine.attempt import Attempt
 from maitre.engine.dispatch import Dispatch
+from maitre.engine.plans import Plans
 from maitre.engine.purse import Purse
 from maitre.engine.queue import Queue
 from maitre.engine.request import Reply, Sink
@@ -17,55 +18,79 @@ from maitre.scheduling import messages as m
 
 
 class Passage:
-    __slots__ = ("_allowance", "_dispatch", "_purse", "_queue", "_survey", "_ticket", "result")
+    __slots__ = (
+        "_allowance",
+        "_dispatch",
+        "_plans",
+        "_purse",
+        "_queue",
+        "_survey",
+        "_ticket",
+        "attempt",
+        "result",
+        "step",
+    )
 
-    def __init__(self, dispatch: Dispatch, ticket: m.Ticket, purse: Purse, queue: Queue, survey: Survey) -> None:
-        self._dispatch = dispatch
-        self._ticket = ticket
+    def __init__(self, purse: Purse, queue: Queue, survey: Survey, plans: Plans, allowance: Allowance) -> None:
         self._purse = purse
+        self._dispatch: Dispatch = purse.dispatch
+        self._ticket = purse.ticket
         self._queue = queue
         self._survey = survey
-        self._allowance = Allowance(dispatch.choice.provider, dispatch.request.tried)
+        self._plans = plans
+        self._allowance = allowance
+        self.attempt: Attempt | None = None  # the latest
+        self.step = NOTHING  # what came of it
         self.result: m.Result | None = None  # of the attempt that has the slot, once it was sent
 
     async def run(self, sink: Sink) -> Reply:
-        """However it ends, the purse is closed and one `Leave` tells the queue, so nothing stays held."""
-        queue, id = self._queue, self._ticket.id
-        pause: list[m.Event] = []
+        """However it ends, one `Leave` tells the queue, so no slot stays held."""
+        queue, id, provider = self._queue, self._ticket.id, self._dispatch.choice.provider
         entry: m.Event = m.Arrive(self._ticket)
         try:
             while True:
                 self._survey.watch_facts()
-                events, pause, self.result = [*pause, entry], [], None
+                events = (self.step.pause, entry) if self.step.pause else (entry,)
+                self.attempt, self.step, self.result = None, NOTHING, None
                 waited = await queue.wait(id, *events)
+                if provider.plan:
+                    self._plans.check(provider)
                 if not await self._purse.hold(self._resume):  # the grant was provisional
                     entry = m.Requeue(id, delay=math.inf)
                     continue
-                reply, step = await self._attempt(sink, waited)
-                pause = [step.pause] if step.pause else []
-                if not step.retry:
+                await self._prepare()
+                if not queue.still_grants(id):
+                    self._purse.close()
+                    entry = m.Requeue(id)
+                    continue
+                reply = await self._attempt(sink, waited)
+                if not self.step.retry:
                     return reply
-                entry = m.Requeue(id, self.result, alone=step.alone)
+                entry = m.Requeue(id, self.result, alone=self.step.alone)
         finally:
-            self._purse.close()
-            queue.send(*pause, m.Leave(id, self.result))
+            leave = m.Leave(id, self.result)
+            queue.send(*((self.step.pause, leave) if self.step.pause else (leave,)))
 
     def _resume(self) -> None:
         self._queue.send(m.Resume(self._ticket.id))
 
-    async def _attempt(self, sink: Sink, waited: float) -> tuple[Reply, Next]:
-        queue, ticket = self._queue, self._ticket
-        if swapper := queue.swapper if queue.scheduler.settings.swapping else None:
-            await swapper.before(self._dispatch.choice.provider, ticket)
+    async def _prepare(self) -> None:
+        if self._queue.settings.swapping and self._queue.swapper:
+            await self._queue.swapper.before(self._dispatch.choice.provider, self._ticket)
         if before_send := self._dispatch.request.before_send:
-            await before_send()
-        attempt, step, left = Attempt(streams=self._dispatch.request.body.streams), NOTHING, False
+            await before_send(self._purse.if_lost())
+
+    async def _attempt(self, sink: Sink, waited: float) -> Reply:
+        queue, ticket, left = self._queue, self._ticket, False
+        attempt = self.attempt = Attempt(streams=self._dispatch.request.body.streams)
         try:
             reply = await self._dispatch.send(attempt, sink, self._survey.facts, waited)
-            step = self._judge(attempt, reply)
+            self._judge(attempt, reply)
         except CallError as error:
             queue.note("failed", ticket, status=error.status, reason=error.code)
             error.final |= self._allowance.spent
+            if self.step is NOTHING:
+                self.step = Next(moves=self._allowance.move(attempt, may_have_run=attempt.sent))
             if isinstance(error, NotSent):
                 self._survey.doubt()
             raise
@@ -73,20 +98,27 @@ class Passage:
             left = True
             raise
         finally:
-            charged = self._purse.settle(attempt, left=left, retried=step.retry)
+            charged = self._purse.settle(attempt, left=left, retried=self.step.retry or self.step.moves)
             result = self.result = attempt.result(left=left)
-            if swapper and result and result.answered:
-                swapper.after(ticket, result.usage, queue.scheduler.estimates.input(ticket))
+            if queue.settings.swapping and queue.swapper and result and result.answered:
+                queue.swapper.after(ticket, result.usage, queue.scheduler.estimates.input(ticket))
+        reply.entry = charged
         if not reply.is_stream and charged.usd is not None:
             reply.headers.append(("x-maitre-cost-usd", usd_text(charged.usd)))
         if "cut_short" in charged.flags:
             reply.headers.append(("x-maitre-cut-short", "default_max_tokens"))
-        return reply, step
+        return reply
 
-    def _judge(self, attempt: Attempt, reply: Reply) -> Next:
-        queue, step = self._queue, NOTHING
+    def _judge(self, attempt: Attempt, reply: Reply) -> None:
+        queue, provider = self._queue, self._dispatch.choice.provider
+        if provider.plan and self._plans.observe(provider, attempt) and reply.refused:
+            self.step = Next(moves=self._allowance.move(attempt, may_have_run=False))
+            self._plans.check(provider)
         if queue.config.rules.enabled:
-            step = self._allowance.judge(attempt, pooled=bool(queue.scheduler.settings.context_pool))
+            self.step = self._allowance.judge(attempt, provider, pooled=bool(queue.settings.context_pool))
+        elif attempt.failed:
+            self.step = Next(moves=self._allowance.move(attempt, may_have_run=True))
+        step = self.step
         if step.pause:
             queue.note("pause", self._ticket, status=attempt.status, seconds=round(step.pause.seconds, 3))
         if step.loading:
@@ -98,4 +130,3 @@ class Passage:
         if step.final:
             reply.headers = [pair for pair in reply.headers if pair[0] != "x-should-retry"]
             reply.headers.append(("x-should-retry", "false"))
-        return step

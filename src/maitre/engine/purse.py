@@ -5,15 +5,17 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from maitre.core.budget import Account
+from maitre.core.budget import Account, Balance
 from maitre.core.clock import day_of, now_ms
 from maitre.core.errors import CallError
 from maitre.core.extensions import Call
+from maitre.core.labels import MAX_LENGTH
 from maitre.core.money import show_usd, usd_text
 from maitre.core.price import Price
 from maitre.engine.attempt import Attempt
-from maitre.engine.bill import bill, rates_text
+from maitre.engine.bill import bill, lost, rates_text, worth
 from maitre.engine.dispatch import Dispatch
+from maitre.engine.request import Request
 from maitre.scheduling.messages import Ticket
 from maitre.spend.book import Lack, unsent
 from maitre.spend.bound import Bound, bound
@@ -26,32 +28,18 @@ from maitre.store.sql import StoreError
 
 
 class Purse:
-    __slots__ = ("_attempts", "_bound", "_claim", "_dispatch", "_entry", "_price", "_ticket", "_treasury")
+    __slots__ = ("_billed", "_bound", "_claim", "_entry", "_price", "_treasury", "dispatch", "ticket")
 
     def __init__(self, treasury: Treasury, dispatch: Dispatch, ticket: Ticket, price: Price | None) -> None:
         self._treasury = treasury
-        self._dispatch = dispatch
-        self._ticket = ticket
-        self._price = price
+        self.dispatch = dispatch
+        self.ticket = ticket
+        provider = dispatch.choice.provider
+        self._price = FREE if provider.plan or provider.is_agent else price  # an agent's calls pay for themselves
         self._bound: Bound | None = None
         self._claim: Claim | None = None
         self._entry: Entry | None = None  # of the attempt in hand
-        self._attempts = 0
-
-    def call(self) -> Call:
-        request, ticket = self._dispatch.request, self._ticket
-        return Call(
-            id=ticket.id,
-            endpoint=request.body.route.path,
-            provider=self._dispatch.choice.provider.name,
-            model=ticket.model,
-            caller=ticket.caller,
-            project=request.labels.project,
-            session=ticket.session,
-            intent=request.labels.intent,
-            priority=ticket.priority,
-            body=request.body.data,
-        )
+        self._billed: Entry | None = None  # it is settled once its answer has been stored
 
     async def admit(self) -> None:
         """The budget's hook. It spares the wait of a call that could not go anyway, and holds nothing."""
@@ -66,8 +54,8 @@ class Purse:
                 await ledger.flush(accounts)
             for account in accounts:
                 balance = ledger.balances.get(account)
-                if balance and account.budget.enforced and balance.spent + usd > account.budget.usd:
-                    raise self._exhausted(account, balance.spent)
+                if balance and account.budget.enforced and balance.gone + usd > account.budget.usd:
+                    raise self._exhausted(account, balance)
 
     async def hold(self, wake: Callable[[], None]) -> bool:
         """Begin an attempt. False: other calls' holds are in the way, and `wake` is called when to try again."""
@@ -76,7 +64,7 @@ class Purse:
         enforced = any(account.budget.enforced for account in accounts)
         if (usd := self._most(accounts)) and (enforced or not treasury.ledger.failure):
             assert self._bound
-            claim = self._claim = self._claim or Claim(usd, self._ticket.priority, wake)
+            claim = self._claim = self._claim or Claim(usd, self.ticket.priority, wake)
             hold = structs.replace(
                 entry, held=usd, basis="uncertain", usd=usd, rates=rates_text(self._bound.rates), calls=1
             )
@@ -85,31 +73,53 @@ class Purse:
                 treasury.review_soon()
                 return False
             if enforced:
-                self._dispatch.cap_output(self._bound.output_cap)
+                self.dispatch.cap_output(self._bound.output_cap)
         self._stop_claiming()
         self._entry = self._entry or entry
-        self._attempts += 1
+        self.dispatch.request.attempts += 1
         return True
 
+    def if_lost(self) -> Entry:
+        """What the attempt in hand is charged if nothing more is heard of it."""
+        assert self._entry
+        return self._entry if self._entry.held else lost(self._entry, self._price, self.dispatch.request.body.data)
+
+    def hand_over(self) -> Entry:
+        """The attempt in hand becomes a provider batch's to settle."""
+        entry, self._entry = self.if_lost(), None
+        return entry
+
     def settle(self, attempt: Attempt, *, left: bool, retried: bool) -> Entry:
-        entry, self._entry = self._entry, None
+        entry, self._entry, choice = self._entry, None, self.dispatch.choice
         assert entry
-        bill(entry, attempt, self._price, self._dispatch.request.body.data, left=left)
+        bill(entry, attempt, self._price, self.dispatch.request.body.data, left=left)
+        if choice.provider.is_agent and attempt.model and attempt.model.isprintable():
+            entry.model = entry.model or attempt.model[:MAX_LENGTH]
+        if choice.provider.plan:
+            entry.subscription_value = worth(entry, attempt, self._treasury.prices.get(choice.provider, entry.model))
+        elif choice.instead_of and entry.usd is not None:
+            entry.routing_savings = max(0, worth(entry, attempt, choice.instead_of) - entry.usd)
         entry.calls = int(attempt.sent and not retried)
-        if attempt.reading.cut_short and self._dispatch.capped:
+        if attempt.reading.cut_short and self.dispatch.capped:
             entry.flags = f"{entry.flags} cut_short".lstrip()
-        self._treasury.ledger.settle(entry)
+        if self.dispatch.request.keep and attempt.done and not attempt.failed:
+            self._billed = entry
+        else:
+            self._treasury.ledger.settle(entry)
         return entry
 
     def close(self) -> None:
         """Give back whatever is left, however the call ended."""
         self._stop_claiming()
-        if self._entry and self._entry.held:
+        if self._billed:
+            self._treasury.ledger.settle(self._billed)
+        elif self._entry and (self._entry.held or self.dispatch.request.keep):
             self._treasury.ledger.settle(unsent(self._entry))
+        self._entry = self._billed = None
 
     def refused(self, error: CallError, hook: str, account: Account | None = None) -> CallError:
         """Leave an audit row for a refusal."""
-        ticket, provider = self._ticket, self._dispatch.choice.provider.name
+        ticket, provider = self.ticket, self.dispatch.choice.provider.name
         row = Refusal(now_ms(), ticket.id, ticket.caller, provider, ticket.model or "", hook, error.code, str(error))
         self._treasury.ledger.audit(row, account)
         return error
@@ -130,33 +140,35 @@ class Purse:
         if shortfall is None:
             self._entry = hold
         elif shortfall.lack is Lack.MONEY:
-            raise self._exhausted(shortfall.account, shortfall.balance.spent)
+            raise self._exhausted(shortfall.account, shortfall.balance)
         return shortfall.account if shortfall else None
 
     def _most(self, accounts: tuple[Account, ...]) -> int:
         """What to hold against these accounts."""
         if not accounts:
             return 0
-        provider = self._dispatch.choice.provider
+        provider = self.dispatch.choice.provider
         if self._price is None:
             if enforced := [account for account in accounts if account.budget.enforced]:
-                model = self._ticket.model or ""
+                model = self.ticket.model or ""
                 message = (
                     f"{enforced[0]} applies, and maitre knows no price for {model!r} at {provider.name!r}. "
                     f'Add [prices."{model}"] to maitre.toml'
                 )
                 raise self.refused(CallError("unpriced_model", message, final=True), "budget")
             return 0
-        self._bound = self._bound or bound(self._dispatch.request.body, self._price, provider.default_max_tokens)
+        self._bound = self._bound or bound(self.dispatch.request.body, self._price, provider.default_max_tokens)
         return self._bound.usd
 
-    def _exhausted(self, account: Account, spent: int) -> CallError:
+    def _exhausted(self, account: Account, balance: Balance) -> CallError:
         assert self._bound
         budget = account.budget
         resets = f"It resets at {account.resets}" if account.resets else "It does not reset"
+        batches = f" and {show_usd(balance.lasting)} held by provider batches" if balance.lasting else ""
         message = (
             f"{account} allows {show_usd(budget.usd)} {'in all' if budget.per == 'total' else 'a ' + budget.per}, "
-            f"of which {show_usd(spent)} is spent, and this call could cost up to ${usd_text(self._bound.usd)} "
+            f"of which {show_usd(balance.spent)} is spent{batches}, "
+            f"and this call could cost up to ${usd_text(self._bound.usd)} "
             f"({self._bound.input:,} tokens in, {self._bound.output:,} out). {resets}. Raise the cap, or ask for less"
         )
         return self.refused(CallError("budget_exhausted", message, final=True), "budget", account)
@@ -166,19 +178,38 @@ class Purse:
             self._treasury.review_soon()
 
     def _new_entry(self) -> Entry:
-        request, ticket, now = self._dispatch.request, self._ticket, now_ms()
+        request, ticket, now = self.dispatch.request, self.ticket, now_ms()
         return Entry(
-            f"{ticket.id}.{self._attempts + 1}",
+            f"{ticket.id}.{request.attempts + 1}",
             0,
             now,
             day_of(now),
             ticket.caller,
             request.labels.project or "",
-            self._dispatch.choice.provider.name,
+            self.dispatch.choice.provider.name,
             ticket.model or "",
             ticket.session or "",
             request.labels.intent or "",
             ticket.id,
             request.body.route.path,
             request.body.fields.model or "",
+            self.dispatch.choice.reason,
+            self.dispatch.choice.effort or request.body.effort or "",
         )
+
+
+def call_of(request: Request, provider: str, ticket: Ticket | None) -> Call:
+    """A call as hooks see it. One that a person answers has no ticket."""
+    labels = request.labels
+    return Call(
+        id=request.id,
+        endpoint=request.body.route.path,
+        provider=provider,
+        model=ticket.model if ticket else None,
+        caller=labels.caller,
+        project=labels.project,
+        session=ticket.session if ticket else labels.session,
+        intent=labels.intent,
+        priority=ticket.priority if ticket else labels.priority,
+        body=request.body.data,
+    )

@@ -16,6 +16,7 @@ from maitre.engine.rules import may_swap, settings_for, slots_note
 from maitre.engine.swap import Swapper
 from maitre.scheduling import messages as m
 from maitre.scheduling.scheduler import Scheduler, State
+from maitre.scheduling.settings import Settings
 from maitre.scheduling.view import view
 from maitre.scheduling.warmth import Cache, Memory
 from maitre.store.events import EventLog
@@ -38,8 +39,9 @@ class Queue:
     def __init__(self, config: QueueConfig, cache: Cache, http: Http, events: EventLog) -> None:
         self.config = config
         self.facts: Facts | None = None
-        self.scheduler = Scheduler(settings_for(config.rules, None), State(memory=Memory(cache)))
         self.swapper: Swapper | None = None
+        self.settings = self._settings(config, None)
+        self.scheduler = Scheduler(self.settings, State(memory=Memory(cache)))
         self.listeners: dict[str, Callable[[m.Effect], None]] = {}  # by ticket id; they must not call `send`
         self._http = http
         self._events = events
@@ -53,31 +55,38 @@ class Queue:
     def busy(self) -> bool:
         return bool(self.scheduler.waiters or self.scheduler.slots.by_id)
 
+    def now(self) -> float:
+        return time.monotonic()
+
+    def stands_for(self, config: QueueConfig) -> bool:
+        return self.config.name == config.name or bool(self.config.endpoints & config.endpoints)
+
+    def still_grants(self, id: str) -> bool:
+        """Asked last before a granted call is sent."""
+        return True
+
+    def close(self) -> None:
+        """Refuse this gateway's waiters, now and later."""
+        self.send(m.Close())
+
     def configure(self, config: QueueConfig, facts: Facts | None) -> None:
-        if config.providers != self.config.providers and self.scheduler.brake.until > time.monotonic():
+        if config.providers != self.config.providers and self.scheduler.brake.until > self.now():
             self.send(m.Pause(0, replaces=True))  # it was asked for under another address or key
         if facts != self.facts:
             self.swapper = None
         self.config, self.facts = config, facts
-        if not may_swap(config, facts):
+        if not self._may_swap():
             self.swapper = None
         elif self.swapper is None:
             self.swapper = Swapper(self._http, lambda: self.configure(self.config, self.facts))
-        swapping = self.swapper is not None and not self.swapper.stopped
-        if (settings := settings_for(config.rules, facts, swapping=swapping)) != self.scheduler.settings:
+        if (settings := self._settings(config, facts)) != self.settings:
+            self.settings = settings
             self.send(m.Configure(settings))
 
     def send(self, *events: m.Event) -> None:
         now = time.monotonic()
         effects, wake = self.scheduler.step(events, now)
-        for effect in effects:
-            if listener := self.listeners.get(effect.ticket.id):
-                listener(effect)
-            if isinstance(effect, m.Overdue):
-                who, waited = effect.ticket.session or effect.ticket.caller, show_duration(effect.waited)
-                log.warning("%s has waited %s in queue %r, and is still queued", who, waited, self.config.name)
-            if self._events.path:
-                self._record(effect)
+        self._carry_out(effects)
         if wake < self._wake:
             if self._timer:
                 self._timer.cancel()
@@ -109,17 +118,17 @@ class Queue:
             "enabled": self.config.rules.enabled,
             "server": self.facts and self.facts.kind,
             "note": slots_note(self.config, self.facts),
-            **view(self.scheduler, time.monotonic(), caller),
+            **view(self.scheduler, self.now(), caller),
         }
 
     def position(self, id: str) -> int | None:
         """A waiter's place in line. Many may ask at once, so working out the line gets a twentieth of the time."""
-        now = time.monotonic()
+        now = self.now()
         if id not in self.scheduler.waiters:
             return None
         if now > self._positions_due:
             self._positions = {w.ticket.id: place for place, w in enumerate(self.scheduler.order.expected(now), 1)}
-            self._positions_due = now + 20 * (time.monotonic() - now)
+            self._positions_due = now + 20 * (self.now() - now)
         return self._positions.get(id, len(self.scheduler.waiters))
 
     def note(self, event: str, ticket: m.Ticket, **fields: object) -> None:
@@ -136,6 +145,22 @@ class Queue:
             **fields,
         )
 
+    def _carry_out(self, effects: list[m.Effect]) -> None:
+        for effect in effects:
+            if listener := self.listeners.get(effect.ticket.id):
+                listener(effect)
+            if isinstance(effect, m.Overdue):
+                who, waited = effect.ticket.session or effect.ticket.caller, show_duration(effect.waited)
+                log.warning("%s has waited %s in queue %r, and is still queued", who, waited, self.config.name)
+            if self._events.path:
+                self._record(effect)
+
+    def _may_swap(self) -> bool:
+        return may_swap(self.config, self.facts)
+
+    def _settings(self, config: QueueConfig, facts: Facts | None) -> Settings:
+        return settings_for(config.rules, facts, swapping=self.swapper is not None and not self.swapper.stopped)
+
     def _record(self, effect: m.Effect) -> None:
         name, reason = _EVENT_NAMES[type(effect)], getattr(effect, "reason", None)
         if name == "release" and reason not in ("done", "released"):
@@ -151,6 +176,8 @@ class Queue:
         name, again = self.config.name, f"Try again in {show_duration(math.ceil(refusal.retry_after))}"
         if refusal.reason == "queue_full":
             return f"Queue {name!r} is at its max_depth of {self.config.rules.max_depth} waiting calls. {again}"
+        if refusal.reason == "queue_timeout" and refusal.ticket.max_wait == 0:
+            return f"Queue {name!r} has no free slot, and this call may not wait for one"
         if refusal.reason == "queue_timeout":
             return f"The call's max_wait passed while it was in queue {name!r}. {again}, or allow a longer wait"
         return "maitre is shutting down, and did not run this call. Send it again when maitre is back"

@@ -1,30 +1,36 @@
-"""Calls with an `Idempotency-Key`: a repeat joins the running call, or gets its stored reply."""
+"""Repeats join the running call, or get its stored reply: by `Idempotency-Key`, or with `dedup` by what they ask."""
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import Protocol
 
 import msgspec
 from msgspec import structs
 
-from maitre.backends.credentials import Headers
-from maitre.backends.http import MAX_REPLY, NotSent
+from maitre.backends.http import NotSent
 from maitre.core.clock import now_ms
 from maitre.core.errors import CallError
-from maitre.engine.bill import GAVE_UP
+from maitre.core.ids import life
+from maitre.core.jsontext import decoded
+from maitre.engine.bill import GAVE_UP, shared
+from maitre.engine.engine import Engine
+from maitre.engine.flight import Flight
 from maitre.engine.request import Reply, Request, Sink
 from maitre.store import repeats as sql
-from maitre.store.database import Database
+from maitre.store.database import insist
+from maitre.store.spend import Entry
 from maitre.store.sql import Connection, StoreError
 
 RUNS_ON_FOR = 60  # seconds after its last client has left
 LARGEST_STORED = 8 * 2**20
-_PRUNE_EVERY = 60
+_ALIKE = "\n"  # starts a key that is made from the request, as no header's can
+_LOOK_EVERY = 0.1  # at a call that runs on another gateway
 
+Run = Callable[[Request, Sink], Awaitable[Reply]]
 log = logging.getLogger("maitre")
 
 
@@ -35,83 +41,65 @@ class Work(Protocol):
 
     def end_work(self) -> None: ...
 
+    def client(self) -> contextlib.AbstractContextManager[None]: ...
 
-class _Flight:
-    """One running call. It is the call's sink, and each client follows it from the start at its own pace."""
 
-    task: asyncio.Task[None]
+class _Taken(Exception):
+    """Another gateway sent a call with this key first."""
 
-    def __init__(self, call: str, fingerprint: bytes) -> None:
-        self.call = call
-        self.fingerprint = fingerprint
-        self.sent = False
-        self.chunks: list[bytes] = []
-        self.outcome: Reply | CallError | None = None
-        self.followers = 0
-        self.abandoned: asyncio.TimerHandle | None = None
-        self._headers: Headers = []
-        self._size = 0
-        self._news = asyncio.Event()
 
-    async def send(self, headers: Headers, data: bytes) -> None:
-        self._headers, self._size = headers, self._size + len(data)
-        if self._size > MAX_REPLY:
-            raise CallError("upstream_unreachable", "A stream with an Idempotency-Key is at most 256 MB", final=True)
-        self.chunks.append(data)
-        self._announce()
-
-    def end(self, outcome: Reply | CallError) -> None:
-        self.outcome = self.outcome or outcome
-        self._announce()
-
-    async def follow(self, call: str, sink: Sink) -> Reply:
-        def stamped(headers: Headers) -> Headers:
-            return [*headers, ("x-maitre-repeat-of", self.call)] if call != self.call else list(headers)
-
-        given = 0
-        while given < len(self.chunks) or self.outcome is None:
-            if fresh := self.chunks[given:]:
-                given += len(fresh)
-                await sink.send(stamped(self._headers), b"".join(fresh))
-            else:
-                await self._news.wait()
-        if isinstance(self.outcome, CallError):
-            raise self.outcome
-        return structs.replace(self.outcome, headers=stamped(self.outcome.headers))
-
-    def _announce(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+def likeness(request: Request, *more: object) -> str:
+    """The fingerprint of the canonical request: the order of fields and the spacing do not count."""
+    labels, body = request.labels, request.body
+    dialect = sorted((name.lower(), value) for name, value in request.headers if name.lower().startswith("anthropic-"))
+    routing = (labels.provider, labels.intent, labels.pin, labels.measurement, request.workspace, request.write)
+    canonical = (labels.caller, body.route.path, request.query, dialect, routing, decoded(body.data) or body.data, more)
+    return hashlib.sha256(msgspec.json.encode(canonical, order="sorted")).hexdigest()
 
 
 class Repeats:
-    def __init__(self, path: Path, run: Callable[[Request, Sink], Awaitable[Reply]], work: Work) -> None:
-        self._database = Database(path)
+    def __init__(self, engine: Engine, run: Run, work: Work) -> None:
+        self._engine, self._database = engine, engine.database
         self._run = run
         self._work = work
-        self._flights: dict[sql.Key, _Flight] = {}
+        self._flights: dict[sql.Key, Flight] = {}
         self._kept = 0  # bytes since the last pruning
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        pruning = asyncio.create_task(self._keep_pruning())
+        await self._prune()
+        self._engine.peers.keep_doing(self._prune, 60)
         try:
             yield
         finally:
-            tasks = [pruning, *(flight.task for flight in self._flights.values())]
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            self._database.close()
+            if tasks := [flight.task for flight in self._flights.values() if flight.task.cancel()]:
+                await asyncio.wait(tasks)
 
-    async def run(self, request: Request, name: str, sink: Sink) -> Reply:
-        key, body = (request.labels.caller, name), request.body
-        fingerprint = hashlib.sha256(f"{body.route.path}\n".encode() + body.data).digest()
+    async def run(self, request: Request, sink: Sink) -> Reply:
+        run = self._share if request.labels.dedup else self._run
+        if request.key is None:
+            return await run(request, sink)
+        fingerprint = hashlib.sha256(f"{request.body.route.path}\n".encode() + request.body.data).digest()
+        return await self._join((request.labels.caller, request.key), fingerprint, run, request, sink)
+
+    def find(self, caller: str, name: str) -> Flight:
+        if (flight := self._flights.get((caller, name))) is None:
+            raise CallError("not_found", "No call with this Idempotency-Key is waiting or running here")
+        return flight
+
+    async def _share(self, request: Request, sink: Sink) -> Reply:
+        reply = await self._join((request.labels.caller, _ALIKE + likeness(request)), b"", self._run, request, sink)
+        if reply.entry and reply.entry.call != request.id and not reply.refused:
+            self._engine.treasury.ledger.settle(shared(reply.entry, request.id, request.labels))
+            reply.headers = [(name, "0.00" if name == "x-maitre-cost-usd" else value) for name, value in reply.headers]
+        return reply
+
+    async def _join(self, key: sql.Key, fingerprint: bytes, run: Run, request: Request, sink: Sink) -> Reply:
         while (flight := self._flights.get(key)) and (flight.task.cancelling() or flight.outcome):
             await asyncio.wait([flight.task])  # it is on its way out, and what it leaves on disk decides
         if flight is None:
-            flight = self._flights[key] = _Flight(request.id, fingerprint)
-            flight.task = asyncio.create_task(self._fly(key, flight, request))
+            flight = self._flights[key] = Flight(request.id, fingerprint)
+            flight.task = asyncio.create_task(self._fly(key, flight, run, request))
             flight.task.add_done_callback(lambda _: self._land(key))
             self._work.begin_work()
         elif flight.fingerprint != fingerprint:
@@ -124,57 +112,72 @@ class Repeats:
         finally:
             flight.followers -= 1
             if not flight.followers and flight.outcome is None:
-                delay = RUNS_ON_FOR if flight.sent else 0
+                delay = RUNS_ON_FOR if flight.sent and not key[1].startswith(_ALIKE) else 0
                 flight.abandoned = asyncio.get_running_loop().call_later(delay, flight.task.cancel)
 
-    def find(self, caller: str, name: str) -> tuple[str, bool]:
-        """The id of the call in hand that has this key, and whether it was sent."""
-        flight = self._in_hand(caller, name)
-        return flight.call, flight.sent
+    async def _fly(self, key: sql.Key, flight: Flight, run: Run, request: Request) -> None:
+        try:
+            while not await self._recall(key, flight):
+                with contextlib.suppress(_Taken):
+                    return await self._send(key, flight, run, request)
+        except CallError as error:
+            flight.end(error)
 
-    def cut(self, caller: str, name: str) -> str:
-        """Stop the call that has this key, and return its id."""
-        flight = self._in_hand(caller, name)
-        if flight.outcome is None:
-            flight.task.cancel()
-        return flight.call
+    async def _recall(self, key: sql.Key, flight: Flight) -> bool:
+        """End the flight with what an earlier call left, if there was one."""
+        while earlier := await self._database.read(lambda db: sql.find(db, key)):
+            if earlier.fingerprint != flight.fingerprint:
+                raise _mismatch()
+            if earlier.reply is not None:
+                flight.call = earlier.call
+                flight.end(msgspec.msgpack.decode(earlier.reply, type=Reply))
+                return True
+            if earlier.owner not in ("", life()) and not await self._engine.peers.dead([earlier.owner]):
+                await asyncio.sleep(_LOOK_EVERY)
+            elif key[1].startswith(_ALIKE):
+                await self._database.write(functools.partial(sql.forget, key=key, call=earlier.call))
+            else:
+                message = (
+                    f"A call with this Idempotency-Key was sent ({earlier.call}) and may have run, but maitre has no "
+                    "reply to it. To run it again, use a new key"
+                )
+                raise CallError("outcome_unknown", message, final=True)
+        return False
 
-    def _in_hand(self, caller: str, name: str) -> _Flight:
-        if (flight := self._flights.get((caller, name))) is None:
-            raise CallError("not_found", "No call with this Idempotency-Key is waiting or running")
-        return flight
+    async def _send(self, key: sql.Key, flight: Flight, run: Run, request: Request) -> None:
+        marking: asyncio.Future[bool] | None = None
 
-    async def _fly(self, key: sql.Key, flight: _Flight, request: Request) -> None:
-        marking: asyncio.Future[None] | None = None
-
-        async def before_send() -> None:
+        async def before_send(entry: Entry) -> None:
             nonlocal marking
+            if request.before_send:
+                await request.before_send(entry)
             marking = marking or self._database.write(
                 lambda db: sql.mark(db, key, flight.fingerprint, request.id, now_ms())
             )
-            await asyncio.shield(marking)
+            if not await asyncio.shield(marking):
+                raise _Taken
             flight.sent = True
 
-        ran = False
+        ran, stored = False, None
         try:
-            if earlier := await self._database.read(lambda db: sql.find(db, key)):
-                flight.call = earlier.call
-                flight.end(_recall(earlier, flight.fingerprint))
-                return
-            reply = await self._run(structs.replace(request, before_send=before_send), flight)
+            reply = await run(structs.replace(request, before_send=before_send), flight)
             if ran := reply.status in GAVE_UP or bool(flight.chunks) or not reply.refused:
                 flight.end(reply)
-                await self._keep(key, structs.replace(reply, body=b"".join([*flight.chunks, reply.body])))
-            outcome: Reply | CallError = reply
+                whole = structs.replace(reply, body=b"".join([*flight.chunks, reply.body]))
+                failed = reply.refused or (reply.entry and "failed" in reply.entry.flags)
+                if len(whole.body) <= LARGEST_STORED and not (failed and key[1].startswith(_ALIKE)):
+                    stored = msgspec.msgpack.encode(whole)
         except CallError as error:
-            ran, outcome = flight.sent and error.code.startswith("upstream_") and not isinstance(error, NotSent), error
+            may_have = error.code.startswith("upstream_") or (error.code == "store_unavailable" and error.final)
+            ran = flight.sent and may_have and not isinstance(error, NotSent)
+            raise
         except asyncio.CancelledError:
             ran = flight.sent
             raise
         finally:
-            if marking and not ran:  # before its client hears, so that it can send the same key again at once
-                await asyncio.shield(self._write(lambda db: sql.forget(db, key)))
-        flight.end(outcome)
+            if marking:  # before a refused client hears, so that it can send the same key again at once
+                await asyncio.shield(self._record(key, request.id, stored, ran=ran))
+        flight.end(reply)
 
     def _land(self, key: sql.Key) -> None:
         flight = self._flights.pop(key)
@@ -183,40 +186,23 @@ class Repeats:
             flight.abandoned.cancel()
         self._work.end_work()
 
-    async def _keep(self, key: sql.Key, reply: Reply) -> None:
-        if len(reply.body) <= LARGEST_STORED:
-            await self._write(lambda db: sql.keep(db, key, msgspec.msgpack.encode(reply), now_ms()))
-            self._kept += len(reply.body)
+    async def _record(self, key: sql.Key, call: str, reply: bytes | None, *, ran: bool) -> None:
+        """If this keeps failing, a repeat is told that the outcome is unknown, which is safe."""
+
+        def record(db: Connection) -> None:
+            sql.keep(db, key, call, reply, now_ms()) if ran else sql.forget(db, key, call)
+
+        try:
+            await insist(lambda: self._database.write(record), self._engine.site.config.file.server.gateway_ttl)
+            self._kept += len(reply or b"")
             if self._kept > LARGEST_STORED:
                 await self._prune()
-
-    async def _keep_pruning(self) -> None:
-        while True:
-            await self._prune()
-            await asyncio.sleep(_PRUNE_EVERY)
-
-    async def _prune(self) -> None:
-        self._kept = 0
-        await self._write(lambda db: sql.prune(db, now_ms()))
-
-    async def _write(self, work: Callable[[Connection], None]) -> None:
-        """If this fails, a repeat is told that the outcome is unknown, which is safe."""
-        try:
-            await self._database.write(work)
         except StoreError as error:
             log.warning("%s", error)
 
-
-def _recall(earlier: sql.Sent, fingerprint: bytes) -> Reply | CallError:
-    if earlier.fingerprint != fingerprint:
-        return _mismatch()
-    if earlier.reply is None:
-        message = (
-            f"A call with this Idempotency-Key was sent ({earlier.call}) and may have run, but maitre has no reply "
-            "to it. To run it again, use a new key"
-        )
-        return CallError("outcome_unknown", message, final=True)
-    return msgspec.msgpack.decode(earlier.reply, type=Reply)
+    async def _prune(self) -> None:
+        self._kept = 0
+        await self._database.write(lambda db: sql.prune(db, now_ms()))
 
 
 def _mismatch() -> CallError:

@@ -7,7 +7,11 @@ from msgspec import Struct
 
 from maitre.backends.credentials import Headers
 from maitre.core.labels import INTERACTIVE, Labels
+from maitre.core.lease import AGENT_PREFIX
 from maitre.dialects.requests import Body
+from maitre.dialects.text import prompt_text
+from maitre.routing.terms import Ask
+from maitre.store.spend import Entry
 
 
 class Request(Struct, gc=False):
@@ -20,7 +24,29 @@ class Request(Struct, gc=False):
     most_urgent: int = INTERACTIVE  # that its key allows
     run: str | None = None  # the `maitre run` that it comes from
     tried: int = 0  # times that the client has sent it before
-    before_send: Callable[[], Awaitable[None]] | None = None  # the last step before each attempt
+    key: str | None = None  # its Idempotency-Key
+    once: bool = False  # after an attempt that may have run, there is no other
+    attempts: int = 0  # so far, at any provider
+    workspace: str | None = None  # as in `Ask`
+    write: bool = False
+    # The last step before each attempt. It is given the entry that stands if the gateway dies during the attempt.
+    before_send: Callable[[Entry], Awaitable[None]] | None = None
+    # Stores an answer before it is settled, or raises `invalid_answer`, which sends the call to its next choice.
+    keep: "Callable[[Reply, Entry], Awaitable[None]] | None" = None
+
+    @property
+    def nested(self) -> bool:
+        """Whether it comes from an agent that maitre started."""
+        return (self.labels.parent or "").startswith(AGENT_PREFIX)
+
+    def ask(self) -> Ask:
+        body, route = self.body, self.body.route
+        return Ask(
+            route.dialect, body.fields.model, self.labels, route.generates, self._is_text, self.workspace, self.write
+        )
+
+    def _is_text(self) -> bool:
+        return prompt_text(self.body) is not None
 
 
 class Reply(Struct, gc=False):
@@ -31,6 +57,7 @@ class Reply(Struct, gc=False):
     body: bytes
     is_stream: bool = False
     refused: bool = False  # it is an error, with no output before it
+    entry: Entry | None = None  # what its attempt was charged
 
 
 class Sink(Protocol):

@@ -4,18 +4,17 @@ import logging
 
 from msgspec import structs
 
+from maitre.backends.agent import program_of
 from maitre.backends.credentials import provider_key
 from maitre.backends.http import Http
-from maitre.backends.survey import Facts, Survey, refresh
+from maitre.backends.survey import Facts, Survey
 from maitre.config.resolve import Config, QueueConfig
 from maitre.core.endpoints import normalise
 from maitre.core.errors import CallError, MaitreError
-from maitre.core.labels import Labels
-from maitre.core.provider import Dialect, Provider
-from maitre.dialects.routes import Route
+from maitre.core.provider import Provider
+from maitre.engine.peers import Peers
 from maitre.engine.queue import Queue
 from maitre.engine.rules import shared_facts, slots_note
-from maitre.routing.router import Choice, Directory, choose
 from maitre.scheduling.warmth import Cache
 from maitre.store.events import EventLog
 
@@ -25,10 +24,11 @@ log = logging.getLogger("maitre")
 
 
 class Site:
-    def __init__(self, config: Config, caches: dict[str, Cache], http: Http, events: EventLog) -> None:
+    def __init__(self, config: Config, caches: dict[str, Cache], http: Http, events: EventLog, peers: Peers) -> None:
         self.caches = caches  # by endpoints, which outlast a queue's name
         self._http = http
         self._events = events
+        self._peers = peers
         self.surveys: dict[str, Survey] = {}
         self.queues: dict[str, Queue] = {}
         self._unlisted: list[Queue] = []  # named by a lease client, or removed by a reload while they had work
@@ -46,6 +46,14 @@ class Site:
         for survey in before.values():
             survey.close()
         self._match_queues()
+
+    def queue_of(self, provider: Provider) -> Queue:
+        return self.queues[self.survey_of(provider).provider.queue]
+
+    def survey_of(self, provider: Provider) -> Survey:
+        if (survey := self.surveys.get(provider.name)) is None:
+            raise CallError("unknown_model", f"Provider {provider.name!r} has just been removed from the config")
+        return survey
 
     def every_queue(self) -> list[Queue]:
         self._unlisted = [queue for queue in self._unlisted if queue.busy or not queue.config.providers]
@@ -68,44 +76,14 @@ class Site:
         self._unlisted.append(self._new_queue(config))
         return self._unlisted[-1]
 
-    def directory(self) -> Directory:
-        file = self.config.file
-        listed = {name: survey.models for name, survey in self.surveys.items()}
-        return Directory(list(self.config.providers.values()), listed, file.aliases, file.default_model)
-
-    async def route(self, dialect: Dialect, model: str | None, labels: Labels) -> Choice:
-        """Model lists are fetched only when they can change the choice."""
-        if len(self.surveys) <= 1 or labels.provider:
-            return choose(self.directory(), dialect, model, labels)
-        listing = [s for s in self.surveys.values() if s.provider.self_hosted or s.provider.models is None]
-        await refresh(listing)
-        try:
-            return choose(self.directory(), dialect, model, labels)
-        except CallError as error:
-            if error.code != "unknown_model":
-                raise
-        await refresh(listing, max_age=1)  # the model may be new
-        return choose(self.directory(), dialect, model, labels)
-
-    async def route_free(self, route: Route, labels: Labels) -> Choice:
-        """A free route that names no model goes to the first server that is of the kind that has it."""
-        if len(self.surveys) > 1 and not labels.provider:
-            speakers = [
-                s for s in self.surveys.values() if s.provider.self_hosted and route.dialect in s.provider.dialects
-            ]
-            await refresh(speakers)
-            kind = "Ollama" if route.dialect == "ollama" else "llama.cpp"
-            speakers.sort(key=lambda survey: not survey.facts or survey.facts.kind != kind)
-            if speakers:
-                return Choice(speakers[0].provider, None, "has the route", selected=False)
-        return choose(structs.replace(self.directory(), default_model=None), route.dialect, None, labels)
-
     def problems(self) -> list[str]:
         problems = self.config.doubts() + [s.failure for s in self.surveys.values() if s.failure]
         for provider in self.config.providers.values():
             try:
                 if provider.has_key:
                     provider_key(provider)
+                elif provider.is_agent:
+                    program_of(provider)
             except CallError as error:
                 problems.append(str(error))
         return problems
@@ -132,7 +110,7 @@ class Site:
 
     def _new_queue(self, config: QueueConfig) -> Queue:
         cache = self.caches.setdefault(" ".join(sorted(config.endpoints)), Cache()) if config.providers else Cache()
-        return Queue(config, cache, self._http, self._events)
+        return self._peers.queue(config, cache, self._http, self._events)
 
     def _facts(self, config: QueueConfig) -> Facts | None:
         hosted: dict[str, Provider] = {normalise(p.base_url): p for p in config.providers if p.self_hosted}
@@ -143,10 +121,10 @@ class Site:
             if (facts := self._facts(queue.config)) != queue.facts:
                 queue.configure(queue.config, facts)
                 if note := slots_note(queue.config, facts):
-                    slots = queue.scheduler.settings.slots or "unlimited"
+                    slots = queue.settings.slots or "unlimited"
                     log.info("Queue %r: slots = %s (%s)", queue.config.name, slots, note)
 
 
 def _heir(config: QueueConfig, queues: list[Queue]) -> Queue | None:
     """The queue that already stands in front of the same capacity."""
-    return next((q for q in queues if q.config.name == config.name or q.config.endpoints & config.endpoints), None)
+    return next((queue for queue in queues if queue.stands_for(config)), None)

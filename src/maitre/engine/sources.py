@@ -12,7 +12,6 @@ from maitre.engine.extensions import ExtensionError, load_cost_sources, run_exte
 from maitre.spend.costs import cost_entry
 from maitre.spend.ledger import Ledger
 
-_EVERY = 5
 _PATIENCE = 30
 
 log = logging.getLogger("maitre")
@@ -27,11 +26,6 @@ class Sources:
 
     def configure(self, config: Config) -> None:
         self._configured = load_cost_sources(config)
-
-    async def follow(self) -> None:
-        while True:
-            await asyncio.sleep(_EVERY)
-            await self.collect()
 
     async def collect(self) -> None:
         sources = self._configured | cost_sources

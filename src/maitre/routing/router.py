@@ -1,143 +1,249 @@
-"""Choosing the provider and model for a call."""
+"""Ranking the providers and models for a call: choose the model, admit plans, substitute."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
 
-from msgspec import Struct
+from msgspec import structs
 
 from maitre.core.errors import CallError, suggest
-from maitre.core.labels import Labels
-from maitre.core.patterns import is_literal, matches
-from maitre.core.provider import DIALECTS, Dialect, Provider
+from maitre.core.patterns import is_literal
+from maitre.core.price import Price
+from maitre.core.provider import DIALECTS
+from maitre.core.units import show_duration
+from maitre.routing import value
+from maitre.routing.placing import alias, fit, known_models, named, place, place_named, selects, serves
+from maitre.routing.terms import BEST_PLAN, BEST_VALUE, TIER, Ask, Choice, Directory, Dropped, PlanState, Ranking
+
+_HEALTHY = PlanState()
+_USUAL_PERIOD = 7 * 86400  # for a plan that does not say when it resets
 
 
-class Directory(Struct, frozen=True):
-    """Everything that a choice depends on, apart from the call."""
-
-    providers: Sequence[Provider]
-    listed: Mapping[str, Collection[str]]  # the models that each provider last listed
-    aliases: Mapping[str, str] = {}
-    default_model: str | None = None
-
-
-class Choice(Struct, frozen=True, gc=False):
-    provider: Provider
-    model: str | None  # as the provider knows it
-    reason: str
-    selected: bool = True  # by the request itself, so the client's own key may go along
-
-
-def choose(directory: Directory, dialect: Dialect, model: str | None, labels: Labels) -> Choice:
-    if not model and labels.measurement:
-        raise CallError("model_required", "A measurement must name its model")
-    wanted, steps = (model, []) if model else (directory.default_model, ["default_model"])
-    if wanted is None:
-        return _place(directory, dialect, None, labels.provider)
-    if (target := _alias(directory.aliases, wanted)) is not None:
-        wanted, steps = target, [*steps, "alias"]
-    choice = _place(directory, dialect, wanted, labels.provider)
-    if not steps:
-        return choice
+def route(directory: Directory, ask: Ask) -> Ranking:
+    ranking = Ranking()
     try:
-        selected = _place(directory, dialect, model, labels.provider).provider is choice.provider
-    except CallError:
-        selected = False
-    return Choice(choice.provider, choice.model, ", ".join([*steps, choice.reason]), selected)
+        chosen = _choose(directory, ask, ask.model, ranking)
+        if len(chosen) > 1 or chosen[0].provider.plan or chosen[0].provider.fallback:
+            chosen = _admit(directory, ask, chosen, ranking)
+        ranking.choices = _served(directory, ask, chosen, ranking) if _may_substitute(ask) else chosen
+        ranking.refusal = None
+    except CallError as error:
+        ranking.refusal = error
+    return ranking
 
 
 def model_names(directory: Directory) -> dict[str, Choice]:
     """Every name that is known to route, and where it goes."""
     names: dict[str, Choice] = {}
+    directory = structs.replace(directory, plans={})
 
-    def reaches(name: str, dialects: Sequence[str]) -> Choice | None:
-        for dialect in DIALECTS:
-            if dialect in dialects:
-                try:
-                    return choose(directory, dialect, name, Labels())
-                except CallError:
-                    continue
-        return None
+    def reaches(name: str, dialects: tuple[str, ...]) -> Choice | None:
+        rankings = (route(directory, Ask(dialect, name)) for dialect in DIALECTS if dialect in dialects)
+        return next((ranking.choices[0] for ranking in rankings if ranking.choices), None)
 
     for provider in directory.providers:
-        for model in _known_models(directory, provider):
+        for model in known_models(directory, provider):
             for name in (model, f"{provider.name}/{model}"):
                 choice = reaches(name, provider.dialects)
                 if choice and choice.provider is provider and choice.model == model:
                     names.setdefault(name, choice)
                     break
-    for name in filter(is_literal, directory.aliases):
+    agents = [provider.name for provider in directory.providers if provider.is_agent]
+    for name in [*agents, *filter(is_literal, directory.aliases), *(TIER + tier for tier in directory.tiers)]:
         if choice := reaches(name, DIALECTS):
             names[name] = choice
     return names
 
 
-def _place(directory: Directory, dialect: Dialect, model: str | None, label: str | None) -> Choice:
-    named = {provider.name: provider for provider in directory.providers}
-    speakers = [provider for provider in directory.providers if dialect in provider.dialects]
-    if label:
-        if label not in named:
-            raise CallError("invalid_request", f"Unknown provider {label!r}; {suggest(label, named)}")
-        provider = _speaking(named[label], dialect)
-        if model and not _has_exactly(directory, provider, model):
-            model = model.removeprefix(label + "/")
-        return Choice(provider, model, "provider label")
-    if model:
-        prefix, _, rest = model.partition("/")
-        for provider in directory.providers:
-            if provider.self_hosted and dialect in provider.dialects and _has_exactly(directory, provider, model):
-                return Choice(provider, model, "self-hosted model")
-        for provider in directory.providers:  # not even a wrong dialect sends a local model elsewhere
-            if provider.self_hosted and _has_exactly(directory, provider, model):
-                _speaking(provider, dialect)
-        if rest and prefix in named:
-            return Choice(_speaking(named[prefix], dialect), rest, "provider prefix")
-        for provider in speakers:
-            if _serves(directory, provider, model):
-                return Choice(provider, model, "serves the model")
-    if len(named) == 1:
-        return Choice(_speaking(directory.providers[0], dialect), model, "only provider")
-    if not named:
-        raise CallError("unknown_model", "No provider is configured: use --upstream URL or add one to maitre.toml")
+# 1. Choose the model
+
+
+def _choose(directory: Directory, ask: Ask, model: str | None, ranking: Ranking) -> list[Choice]:
+    if ask.labels.measurement and (not model or _is_open(model)):
+        raise CallError("model_required", "A measurement must name its model")
     if not model:
-        raise CallError("model_required", "Name a model, or set default_model in maitre.toml")
-    known = [name for provider in speakers for name in _known_models(directory, provider)]
-    hint = suggest(model, known) if known else "none of them lists any"
-    raise CallError(
-        "unknown_model",
-        f"No provider serves {model!r} in the {dialect} dialect (write PROVIDER/MODEL to pick one); {hint}",
-    )
+        return _unnamed(directory, ask, ranking)
+    if _is_open(wanted := (directory.aliases and alias(directory.aliases, model)) or model):
+        if wanted == BEST_VALUE:
+            return _best_value(directory, ask, ranking)
+        return _plans(directory, ask, ranking) if wanted == BEST_PLAN else _tier(directory, ask, wanted, ranking)
+    try:
+        return [place_named(directory, ask, model)]
+    except CallError as error:
+        may = error.code == "unknown_model" and _may_substitute(ask)
+        if may and (choice := value.substitute(directory, ask, wanted, None, ranking.dropped)):
+            return [choice]
+        raise
 
 
-def _speaking(provider: Provider, dialect: Dialect) -> Provider:
-    if dialect not in provider.dialects:
+def _is_open(model: str) -> bool:
+    """Whether a name leaves the choice to maitre."""
+    return model.startswith(TIER) or model in (BEST_VALUE, BEST_PLAN)
+
+
+def _unnamed(directory: Directory, ask: Ask, ranking: Ranking) -> list[Choice]:
+    if default := directory.default_model:
+        return [
+            _because("default_model", choice, selected=selects(directory, ask, None, choice))
+            for choice in _choose(structs.replace(directory, default_model=None), ask, default, ranking)
+        ]
+    if not ask.generates or not (priced := value.cheapest(directory, ask)):
+        return [place(directory, ask, None)]
+    # Only a plan, which may be unready, needs another behind it.
+    last = next((index for index, choice in enumerate(priced) if not choice.provider.plan), len(priced))
+    firsts = {choice.provider.name: choice for choice in reversed(priced[: last + 1])}
+    kept = [choice for choice in priced if firsts.get(choice.provider.name) is choice]
+    ranking.dropped += [Dropped(choice.name, "another is as cheap", choice) for choice in priced if choice not in kept]
+    return [structs.replace(choice, selected=selects(directory, ask, None, choice)) for choice in kept]
+
+
+def _best_value(directory: Directory, ask: Ask, ranking: Ranking) -> list[Choice]:
+    good = value.measured_good(directory, ask, ranking.dropped) if ask.generates else []
+    if not good:
+        return [_because("none measured good", choice, choice.selected) for choice in _unnamed(directory, ask, ranking)]
+    usual = _default_price(directory, ask) or value.dearest_measured(directory, ask.labels.intent or "")
+    return [structs.replace(choice, instead_of=usual) for choice in good]
+
+
+def _default_price(directory: Directory, ask: Ask) -> Price | None:
+    if not directory.default_model or _is_open(directory.default_model):
+        return None
+    try:
+        choice = place_named(directory, ask, directory.default_model)
+    except CallError:
+        return None
+    return directory.price(choice.provider, choice.model or "")
+
+
+def _tier(directory: Directory, ask: Ask, model: str, ranking: Ranking) -> list[Choice]:
+    name = model.removeprefix(TIER)
+    if not directory.tiers.get(name):
+        known = f"; {suggest(name, directory.tiers)}" if directory.tiers else ""
         raise CallError(
-            "invalid_request",
-            f"Provider {provider.name!r} speaks {' and '.join(provider.dialects)}, not {dialect}, and maitre "
-            f"does not translate. If it does speak {dialect}, add that to its dialects in maitre.toml",
+            "unknown_model", f"The tier {name!r} has no models: list them under [tiers] in maitre.toml{known}"
         )
-    return provider
+    placed = (_try(directory, ask, entry, model, ranking) for entry in directory.tiers[name])
+    return _some([choice for choice in placed if choice], ranking)
 
 
-def _alias(aliases: Mapping[str, str], model: str) -> str | None:
-    if model in aliases:
-        return aliases[model]
-    return next((target for pattern, target in aliases.items() if matches(pattern, model)), None)
+def _plans(directory: Directory, ask: Ask, ranking: Ranking) -> list[Choice]:
+    """For delegated work. Agents go first where there is a folder, which an endpoint cannot see."""
+    choices = []
+    for provider in directory.providers:
+        if (provider.plan or provider.is_agent) and ask.labels.provider in (None, provider.name):
+            model = next(iter(known_models(directory, provider)), None)
+            try:
+                choices.append(Choice(fit(provider, ask), model, BEST_PLAN, selected=False))
+            except CallError as error:
+                _drop(ranking, provider.name, error)
+    if not choices and not ranking.refusal:
+        raise CallError("unknown_model", "No provider has a plan or is an agent; add one to maitre.toml")
+    choices.sort(key=lambda choice: (not choice.provider.plan, -_expiring(directory, choice)))
+    agents = [choice for choice in choices if choice.provider.is_agent]
+    if ask.workspace is not None and (agents or (ranking.refusal and ranking.refusal.code == "forbidden")):
+        ranking.dropped += [Dropped(c.name, "an endpoint cannot see the folder", c) for c in choices if c not in agents]
+        choices = agents
+    return _some(choices, ranking)
 
 
-def _allows(provider: Provider, model: str) -> bool:
-    return provider.models is None or any(matches(pattern, model) for pattern in provider.models)
+# 2. Admit plans
 
 
-def _known_models(directory: Directory, provider: Provider) -> list[str]:
-    listed = [model for model in directory.listed.get(provider.name, ()) if _allows(provider, model)]
-    return list(dict.fromkeys([*filter(is_literal, provider.models or ()), *listed]))
+def _admit(directory: Directory, ask: Ask, chosen: list[Choice], ranking: Ranking) -> list[Choice]:
+    if ask.labels.pin or ask.labels.measurement:
+        ranking.dropped += [Dropped(choice.name, "the call is pinned", choice) for choice in chosen[1:]]
+        chosen = chosen[:1]
+    else:
+        chosen = chosen + [other for choice in chosen for other in _fallbacks(directory, ask, choice, ranking)]
+    first, ready, shed = chosen[0], list[Choice](), list[Choice]()
+    for choice in {(c.name, c.effort): c for c in reversed(chosen)}.values():
+        plan = directory.plans.get(choice.provider.name, _HEALTHY)
+        if plan.spent:
+            _drop(ranking, choice.name, exhausted(choice.provider.name, plan), choice, foremost=True)
+        else:
+            (shed if plan.state == "shed" else ready).append(choice)
+    ready, shed = (sorted(group, key=chosen.index) for group in (ready, shed))
+    if ready:
+        ranking.dropped += [Dropped(choice.name, "its plan is shed", choice) for choice in shed]
+    kept = _some(ready or shed, ranking)
+    if (state := directory.plans.get(first.provider.name, _HEALTHY).state) != "healthy" and kept[0] is not first:
+        return [_because(f"plan {state}", choice, choice.selected) for choice in kept]
+    return kept
 
 
-def _has_exactly(directory: Directory, provider: Provider, model: str) -> bool:
-    listed = directory.listed.get(provider.name, ())
-    if model in listed or f"{model}:latest" in listed:  # Ollama lists `tiny:latest` and answers to `tiny`
-        return _allows(provider, model)
-    return model in (provider.models or ())
+def exhausted(provider: str, plan: PlanState) -> CallError:
+    state = "is capped" if plan.state == "capped" else "is in overage"
+    resets = f" for another {show_duration(plan.resets_in)}" if plan.resets_in else ""
+    message = f"The plan of {provider!r} {state}{resets}. Wait, or give the provider a fallback in maitre.toml"
+    return CallError("plan_exhausted", message, final=True)
 
 
-def _serves(directory: Directory, provider: Provider, model: str) -> bool:
-    return _has_exactly(directory, provider, model) if provider.models is None else _allows(provider, model)
+def _fallbacks(directory: Directory, ask: Ask, choice: Choice, ranking: Ranking) -> list[Choice]:
+    """In the operator's order, except that plans trade places so that quota does not expire unused."""
+    anywhere = structs.replace(ask, labels=structs.replace(ask.labels, provider=None))
+    found = []
+    for entry in choice.provider.fallback:
+        if (other := named(directory, entry)) and not other.is_agent and choice.model:
+            entry = f"{entry}/{choice.model}"
+        if placed := _try(directory, anywhere, entry, "fallback", ranking):
+            found.append(placed)
+    plans = sorted((c for c in found if c.provider.plan), key=lambda plan: -_expiring(directory, plan))
+    return [plans.pop(0) if other.provider.plan else other for other in found]
+
+
+def _expiring(directory: Directory, choice: Choice) -> float:
+    """The share of its quota that a plan loses each second, if it goes unused."""
+    plan = directory.plans.get(choice.provider.name, _HEALTHY)
+    return (1 - (plan.used or 0)) / max(1, min(plan.resets_in or math.inf, _USUAL_PERIOD))
+
+
+# 3. Substitute
+
+
+def _may_substitute(ask: Ask) -> bool:
+    return bool(ask.labels.intent) and ask.generates and not (ask.labels.pin or ask.labels.measurement)
+
+
+def _served(directory: Directory, ask: Ask, chosen: list[Choice], ranking: Ranking) -> list[Choice]:
+    kept = []
+    for choice in chosen:
+        provider, model = choice.provider, choice.model
+        if not model or serves(directory, provider, model) or not known_models(directory, provider):
+            kept.append(choice)
+        elif choice.reason != BEST_VALUE and (
+            other := value.substitute(directory, ask, model, provider, ranking.dropped)
+        ):
+            kept.append(Choice(provider, other.model, choice.reason + ", substitute", choice.selected))
+        else:
+            message = (
+                f"{provider.name!r} does not serve {model!r}, nor a model known to cost at most 1.25 times as much"
+            )
+            _drop(ranking, choice.name, CallError("unknown_model", message), choice, foremost=True)
+    return _some(kept, ranking)
+
+
+# What the steps share
+
+
+def _try(directory: Directory, ask: Ask, entry: str, reason: str, ranking: Ranking) -> Choice | None:
+    try:
+        choice = place_named(directory, ask, entry)
+    except CallError as error:
+        _drop(ranking, entry, error)
+        return None
+    return Choice(choice.provider, choice.model, reason, selected=False)
+
+
+def _drop(ranking: Ranking, name: str, error: CallError, choice: Choice | None = None, foremost: bool = False) -> None:
+    """If nothing is left, the call is refused for the first reason, or for the last of the foremost."""
+    ranking.dropped.append(Dropped(name, str(error), choice))
+    ranking.refusal = error if foremost else ranking.refusal or error
+
+
+def _some(choices: list[Choice], ranking: Ranking) -> list[Choice]:
+    if not choices:
+        assert ranking.refusal
+        raise ranking.refusal
+    return choices
+
+
+def _because(reason: str, choice: Choice, selected: bool) -> Choice:
+    return structs.replace(choice, reason=f"{reason}, {choice.reason}", selected=selected)

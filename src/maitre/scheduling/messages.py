@@ -26,6 +26,8 @@ class Ticket(Struct, frozen=True, gc=False):
     max_wait: float | None = None
     lease: bool = False  # it asks for the slot itself, until it leaves
     activity: bool = False  # as a lease, it reports activity, and so can be seen to idle
+    job: bool = False  # it waits on disk, so its queue's `max_depth` and `max_wait` are not for it
+    marks: tuple[int, ...] = ()  # by which other gateways recognise its session's next call
 
 
 class Result(Struct, frozen=True, gc=False):

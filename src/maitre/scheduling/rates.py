@@ -15,7 +15,7 @@ _RAMP_LASTS = 10
 
 def span(limit: Limit) -> float:
     """How long a charge counts: a little over `per`, as a provider counts a call only when it arrives."""
-    return limit.per + min(0.25, limit.per * 0.02)
+    return limit.per + min(0.25, limit.per * 0.02) + limit.late
 
 
 class Charge(Struct, eq=False, gc=False):
@@ -48,6 +48,12 @@ class _Window:
         if charge.at > self._dropped:
             self._used += change
             self._paid_until += change * self._interval
+
+    def reach(self, tokens: int, seconds: float, now: float) -> float:
+        limit, cost = self.limit, max(1, min(tokens, self.limit.amount)) if self.limit.tokens else 1
+        self.room_at(tokens, now)
+        room = limit.amount * max(1, math.ceil(seconds / limit.per)) - self._used
+        return min(room, limit.burst + seconds / self._interval if limit.burst else room) // cost
 
     def room_at(self, tokens: int, now: float) -> float:
         """When a call fits. One above the whole limit fits an empty window."""
@@ -91,6 +97,11 @@ class Rates:
             if (at := window.room_at(tokens, now)) > now:
                 lacking, ready = lacking | bit, max(ready, at)
         return lacking, ready
+
+    def reach(self, model: str | None, tokens: int, seconds: float, now: float) -> float:
+        """About how many calls of this size the limits let through in the next `seconds`."""
+        windows = self._each(self.needs(model))
+        return min((window.reach(tokens, seconds, now) for _, window in windows), default=math.inf)
 
     def charge(self, charge: Charge) -> None:
         if charge.call:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from maitre.core.recent import Recent
-from maitre.dialects.conversation import Conversation
+from maitre.dialects.conversation import Conversation, digest
 from maitre.scheduling.warmth import MAX_SESSIONS
 
 _REWRITTEN = 2  # turns at the end of a request that the next one may replace
@@ -32,12 +32,18 @@ class Recogniser:
         earliest = max(0, last - _REWRITTEN) if known and last > 1 else last - (last > 1)
         marks = [_strict(caller, turns, end) for end in range(earliest, last + 1)]
         marks.append(_loose(caller, turns, last))
+        self.mark(session, marks)
+        return session
+
+    def marks(self, session: str) -> tuple[int, ...]:
+        return tuple(self._marks.get(session) or ())
+
+    def mark(self, session: str, marks: list[int]) -> None:
         self._unmark(session, self._marks.get(session) or [])
         if dropped := self._marks.put(session, marks):
             self._unmark(*dropped)
         for mark in marks:
             self._sessions[mark] = session
-        return session
 
     def _find(self, caller: str, turns: Conversation, last: int) -> str | None:
         sessions = self._sessions
@@ -56,8 +62,8 @@ class Recogniser:
 
 
 def _strict(caller: str, turns: Conversation, end: int) -> int:
-    return hash((caller, turns.system, turns[0], end, turns[end - 1], turns[end]))
+    return hash((digest(caller), turns.system, turns[0], end, turns[end - 1], turns[end]))
 
 
 def _loose(caller: str, turns: Conversation, end: int) -> int:
-    return hash((caller, turns[end - 2], turns[end - 1], turns[end]))
+    return hash((digest(caller), turns[end - 2], turns[end - 1], turns[end]))

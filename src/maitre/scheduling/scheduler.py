@@ -44,11 +44,12 @@ class Scheduler:
     def _build(self, settings: Settings, state: State) -> None:
         self.settings = settings
         self.brake, self.estimates = state.brake, state.estimates
-        self._closed, self._now = state.closed, state.stepped
+        self._closed, self.stepped = state.closed, state.stepped
         self._rates = Rates(settings.limits, state.charges)
         self.warmth = Warmth(settings, state.memory)
         self.slots = Slots(settings, self.warmth, state.occupancy)
         self.waiters = {waiter.ticket.id: waiter for waiter in state.waiters}
+        self._jobs = sum(waiter.ticket.job for waiter in state.waiters)
         self._timers: list[tuple[float, int, Waiter]] = []
         for waiter in state.waiters:
             self._set_lane(waiter)
@@ -66,15 +67,15 @@ class Scheduler:
             self.estimates,
             self.warmth.memory,
             self._closed,
-            self._now,
+            self.stepped,
         )
 
     def step(self, events: Iterable[m.Event], now: float) -> tuple[list[m.Effect], float]:
         """Apply the events, then grant all that can go. The wake-up is infinite if only an event matters."""
         effects = self._effects = []
         if self.order.size and self.slots.idle:
-            self._count_idle_time(now - self._now)
-        self._now = now
+            self._count_idle_time(now - self.stepped)
+        self.stepped = now
         if self.slots.next_expiry <= now:
             self.slots.expire(now, effects)
         for event in events:
@@ -85,6 +86,15 @@ class Scheduler:
             self._ring(self._timers[0][2])
             self._assign()
         return effects, min(self._wake, self.slots.next_expiry, self._timers[0][0] if self._timers else math.inf)
+
+    def reach(self, ticket: m.Ticket, seconds: float, now: float) -> float:
+        """About how many more calls like this one could be sent in the next `seconds`, after those that wait."""
+        if (seconds := seconds - max(0, self.brake.until - now)) < 0:
+            return 0
+        reach = self._rates.reach(ticket.model, self.estimates.tokens(ticket), seconds, now)
+        if self.settings.slots and self.estimates.seconds:
+            reach = min(reach, self.settings.slots * (1 + seconds // self.estimates.seconds))
+        return max(0, reach - len(self.waiters))
 
     # Events
 
@@ -101,11 +111,11 @@ class Scheduler:
                 waiter.aside_until = None
                 self._put_in(waiter)
             case m.Pause(seconds, replaces):
-                self.brake.pause(max(self._now + seconds, 0 if replaces else self.brake.until))
+                self.brake.pause(max(self.stepped + seconds, 0 if replaces else self.brake.until))
             case m.Rerank():
                 self._rerank(event)
             case m.Renew(id, active) if id in self.slots.by_id:
-                self.slots.renew(self.slots.by_id[id], self._now, active=active)
+                self.slots.renew(self.slots.by_id[id], self.stepped, active=active)
             case m.Release(session, caller) if session in self.slots.leases:
                 if caller in (None, self.slots.leases[session].ticket.caller):
                     self._release(self.slots.leases[session])
@@ -118,14 +128,14 @@ class Scheduler:
 
     def _arrive(self, ticket: m.Ticket) -> None:
         number = self.order.number()
-        waiter = Waiter(ticket, self._now, number, number)
+        waiter = Waiter(ticket, self.stepped, number, number)
         if self._closed:
             self._refuse(waiter, "shutting_down")
             return
         if ticket.session or ticket.parent:
-            waiter.ancestors = self.warmth.arrive(ticket, self._now)
+            waiter.ancestors = self.warmth.arrive(ticket, self.stepped)
         self._set_lane(waiter)
-        if not self.order.size and self.brake.next_grant <= self._now:  # nobody to be ordered against
+        if not self.order.size and self.brake.next_grant <= self.stepped:  # nobody to be ordered against
             self._blocked = 0
             lease = self.slots.own(ticket)
             if (lease or self.slots.spare > 0) and self._can_go(waiter):
@@ -136,7 +146,7 @@ class Scheduler:
         self._assign()
         if ticket.id not in self.waiters:
             return
-        if len(self.waiters) > self.settings.max_depth and not ticket.lease:
+        if len(self.waiters) - self._jobs > self.settings.max_depth and not (ticket.lease or ticket.job):
             self._refuse(self._take_out(waiter), "queue_full")
         else:
             self._effects.append(m.Queued(ticket))
@@ -159,7 +169,7 @@ class Scheduler:
             self._refuse(waiter, "shutting_down")
             return
         waiter.alone |= event.alone
-        waiter.aside_until = self._now + event.delay if event.delay else None
+        waiter.aside_until = self.stepped + event.delay if event.delay else None
         self._set_lane(waiter)
         self._put_in(waiter)
 
@@ -178,7 +188,7 @@ class Scheduler:
             self.slots.end(lease, "released", self._effects)
 
     def _finish(self, lease: Lease, waiter: Waiter, result: m.Result | None) -> None:
-        ticket, now = waiter.ticket, self._now
+        ticket, now = waiter.ticket, self.stepped
         self.slots.stop(lease, waiter)
         usage = result.usage if result else None
         self._rates.correct(ticket.id, sent=bool(result), tokens=usage.input + usage.output if usage else None)
@@ -200,6 +210,7 @@ class Scheduler:
 
     def _put_in(self, waiter: Waiter) -> None:
         self.waiters[waiter.ticket.id] = waiter
+        self._jobs += waiter.ticket.job
         self._set_timer(waiter)
         if waiter.aside_until is None:
             self.order.add(waiter)
@@ -212,12 +223,14 @@ class Scheduler:
 
     def _forget(self, waiter: Waiter) -> None:
         del self.waiters[waiter.ticket.id]
+        self._jobs -= waiter.ticket.job
         self._clear_timer(waiter)
 
     def _deadline(self, waiter: Waiter) -> float:
         if waiter.ticket.lease:  # the lease protocol has no refusal
             return math.inf
-        waits = (wait for wait in (waiter.ticket.max_wait, self.settings.max_wait) if wait is not None)
+        given = (waiter.ticket.max_wait, None if waiter.ticket.job else self.settings.max_wait)
+        waits = (wait for wait in given if wait is not None)
         return waiter.arrived + min(waits, default=math.inf)
 
     def _warning_time(self, waiter: Waiter) -> float:
@@ -235,16 +248,16 @@ class Scheduler:
 
     def _ring(self, waiter: Waiter) -> None:
         self._clear_timer(waiter)
-        if waiter.aside_until is not None and waiter.aside_until <= self._now:
+        if waiter.aside_until is not None and waiter.aside_until <= self.stepped:
             waiter.aside_until = None
             self.order.add(waiter)
-        elif self._deadline(waiter) <= self._now:
+        elif self._deadline(waiter) <= self.stepped:
             waiter.due = math.inf
             self._refuse(self._take_out(waiter), "queue_timeout")
             return
         else:
             waiter.warned = True
-            self._effects.append(m.Overdue(waiter.ticket, self._now - waiter.arrived))
+            self._effects.append(m.Overdue(waiter.ticket, self.stepped - waiter.arrived))
         self._set_timer(waiter)
 
     def _refuse(self, waiter: Waiter, reason: Literal["queue_full", "queue_timeout", "shutting_down"]) -> None:
@@ -255,7 +268,7 @@ class Scheduler:
         for index, limit in enumerate(settings.limits):
             if waiter.lane.needs >> index & 1:
                 pace = max(pace, limit.per / limit.amount * (tokens if limit.tokens else 1))
-        opens = max(self.brake.until, self._rates.shortage(waiter.lane.needs, tokens, self._now)[1]) - self._now
+        opens = max(self.brake.until, self._rates.shortage(waiter.lane.needs, tokens, self.stepped)[1]) - self.stepped
         hint = max(opens + pace * (ahead - 1), pace * ahead)
         self._effects.append(m.Refused(waiter.ticket, reason, min(_LONGEST_HINT, max(1, hint))))
 
@@ -263,7 +276,7 @@ class Scheduler:
 
     def _assign(self) -> None:
         while self.order.size:
-            if self.brake.next_grant > self._now:
+            if self.brake.next_grant > self.stepped:
                 self._wake = min(self._wake, self.brake.next_grant)
                 return
             if self.slots.spare <= 0 and not self.slots.idle:
@@ -279,15 +292,15 @@ class Scheduler:
             self._blocked = 0
             if (lease := self.slots.own(own[0].ticket)) is None:
                 continue
-            if (len(own) == order.size or self.slots.yields(lease, order)[0] > self._now) and self._can_go(own[0]):
+            if (len(own) == order.size or self.slots.yields(lease, order)[0] > self.stepped) and self._can_go(own[0]):
                 waiter = self._take_out(own[0])
-                order.pass_over(self._now)
+                order.pass_over(self.stepped)
                 self._grant(waiter, lease)
                 return True
         return False
 
     def _serve_the_first(self) -> bool:
-        order, slots, now = self.order, self.slots, self._now
+        order, slots, now = self.order, self.slots, self.stepped
         self._blocked = 0
         picked = order.first(now, self._can_go)
         if picked is None:
@@ -323,7 +336,7 @@ class Scheduler:
             return True
         if needs & self._blocked:
             return False
-        lacking, ready = self._rates.shortage(needs, self.estimates.tokens(waiter.ticket), self._now)
+        lacking, ready = self._rates.shortage(needs, self.estimates.tokens(waiter.ticket), self.stepped)
         if lacking:
             self._wake = min(self._wake, ready)
         pool = self.settings.context_pool
@@ -339,7 +352,7 @@ class Scheduler:
         return 0 if not pool else pool if waiter.alone else self.estimates.room(waiter.ticket)
 
     def _grant(self, waiter: Waiter, lease: Lease | None) -> None:
-        ticket, now = waiter.ticket, self._now
+        ticket, now = waiter.ticket, self.stepped
         self._effects.append(m.Granted(ticket, now - waiter.arrived))
         self.slots.start(lease or self.slots.take(waiter, now, self._effects), waiter, self._room(waiter), now)
         if ticket.lease:

@@ -9,6 +9,7 @@ class Limit(Struct, frozen=True):
     tokens: bool = False  # else it counts requests
     burst: int | None = None
     model: str | None = None  # a pattern
+    late: float = 0  # how long after its grant a call may still be sent
 
 
 class Settings(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from decimal import Decimal
 from typing import TypeVar
 from urllib.parse import unquote
@@ -37,6 +37,13 @@ def checked(parse: Callable[..., T], *given: object) -> T:
         raise CallError("invalid_request", str(error)) from None
 
 
+def page_size(request: web.BaseRequest, usual: int, most: int) -> int:
+    text = request.query.get("limit", str(usual))
+    if not (text.isascii() and text.isdigit() and len(text) < 7 and 0 < int(text) <= most):
+        raise CallError("invalid_request", f"limit is a number from 1 to {most}")
+    return int(text)
+
+
 async def read_json(request: web.BaseRequest) -> object:
     """A small body. Fractions are read as decimals, so that amounts stay exact."""
     try:
@@ -54,6 +61,7 @@ class Control:
         self._trust = trust
         self._reloader = reloader
         self._routes: list[tuple[re.Pattern[str], Handler]] = []
+        self.watched: list[Callable[[], Iterable[str]]] = []  # for problems outside the engine
         self.add("GET /maitre/status", self._status)
         self.add("POST /maitre/sessions/(.+)/(promote|demote|release)", self._change_session)
 
@@ -65,10 +73,11 @@ class Control:
             raise CallError("shutting_down", "maitre is shutting down")
         return json_response({"status": "ok", "service": "maitre", "version": __version__})
 
-    async def handle(self, request: web.BaseRequest, path: str, identity: Identity) -> web.Response:
+    async def handle(self, request: web.BaseRequest, path: str, identity: Identity) -> web.StreamResponse:
         for pattern, handler in self._routes:
             if match := pattern.fullmatch(f"{request.method} {path}"):
-                return json_response(await handler(request, identity, *map(unquote, match.groups())))
+                answer = await handler(request, identity, *map(unquote, match.groups()))
+                return answer if isinstance(answer, web.StreamResponse) else json_response(answer)
         hint = "It forwards only the model routes that it can queue"
         if path in ROUTES:
             hint = f"Use {ROUTES[path].method}"
@@ -79,7 +88,11 @@ class Control:
         raise CallError("not_found", f"maitre does not serve {request.method} {path[:200]}. {hint}")
 
     def problems(self) -> list[str]:
-        return [*self._engine.problems(), *self._trust.problems]
+        return [
+            *self._engine.problems(),
+            *self._trust.problems,
+            *(problem for more in self.watched for problem in more()),
+        ]
 
     async def _status(self, _: web.BaseRequest, identity: Identity) -> object:
         for survey in self._engine.site.surveys.values():
@@ -87,6 +100,7 @@ class Control:
                 survey.watch_facts()
         dialects = sorted({name for provider in self._reloader.config.providers.values() for name in provider.dialects})
         status = {"version": __version__, "dialects": dialects, "queues": self._engine.status(identity.scope)}
+        status["plans"] = self._engine.plans.status()
         if identity.scope is not None:  # the details name files and variables of the operator's
             return status | {"config_error": self._reloader.error and "The config is invalid", "problems": []}
         return status | {"config_error": self._reloader.error, "problems": self.problems()}

@@ -5,15 +5,17 @@ from aiohttp import web
 from maitre.backends.http import VIA
 from maitre.core.errors import CallError
 from maitre.core.ids import new_id
-from maitre.core.labels import MAX_LENGTH, split_path
+from maitre.core.labels import split_path
 from maitre.core.lease import RUN_PREFIX
 from maitre.dialects.requests import Body
 from maitre.dialects.routes import ROUTES, Route, dialect_of
-from maitre.engine.engine import Engine
 from maitre.engine.repeats import Repeats
 from maitre.engine.request import Request
+from maitre.jobs.calls import Calls
+from maitre.jobs.office import Office
+from maitre.routing.terms import AGENT_TIER
 from maitre.server.control import Control
-from maitre.server.intake import Bodies, sort_headers
+from maitre.server.intake import Bodies, idempotency_key, sort_headers
 from maitre.server.lifetime import Lifetime
 from maitre.server.models import models_response
 from maitre.server.outlet import Outlet, error_response
@@ -21,12 +23,13 @@ from maitre.server.trust import Identity, Trust
 
 
 class Gateway:
-    def __init__(self, engine: Engine, repeats: Repeats, trust: Trust, control: Control, lifetime: Lifetime) -> None:
-        self._engine = engine
-        self._repeats = repeats
+    def __init__(self, office: Office, trust: Trust, control: Control, lifetime: Lifetime) -> None:
+        self._engine = office.engine
+        self._run = Calls(office).run
+        self.repeats = Repeats(office.engine, self._run, lifetime)
         self._trust = trust
         self._control = control
-        self._bodies = Bodies()
+        self.bodies = Bodies()
         self._lifetime = lifetime
         control.add("GET /maitre/calls/(.+)", self._place)
         control.add("DELETE /maitre/calls/(.+)", self._cut)
@@ -48,18 +51,25 @@ class Gateway:
                 return await self._proxy(request, route, in_path, identity)
             if request.method == "GET" and (path + "/").startswith("/v1/models/"):
                 _, _, credentials = sort_headers(request, in_path, identity, self._trust)
-                return await models_response(self._engine.site, path.removeprefix("/v1/models"), credentials)
+                return await models_response(self._engine, path.removeprefix("/v1/models"), credentials)
+            submits = request.method == "POST" and path in ("/maitre/jobs", "/v1/files", "/v1/batches")
+            if submits and not in_path.get("parent", "").startswith(RUN_PREFIX):
+                self._lifetime.stay()
             return await self._control.handle(request, path, identity)
         except CallError as error:
             return error_response(error, "anthropic" if "anthropic-version" in request.headers else dialect_of(path))
 
     async def _place(self, request: web.BaseRequest, identity: Identity, key: str) -> object:
-        call, sent = self._repeats.find(_caller(request, identity), key)
+        flight = self.repeats.find(_caller(request, identity), key)
+        call, sent = flight.call, flight.sent
         position = next(filter(None, (queue.position(call) for queue in self._engine.site.every_queue())), None)
         return {"call": call, "state": "running" if sent and not position else "queued", "position": position}
 
     async def _cut(self, request: web.BaseRequest, identity: Identity, key: str) -> object:
-        return {"call": self._repeats.cut(_caller(request, identity), key)}
+        flight = self.repeats.find(_caller(request, identity), key)
+        if flight.outcome is None:
+            flight.task.cancel()
+        return {"call": flight.call}
 
     async def _proxy(
         self, request: web.BaseRequest, route: Route, in_path: dict[str, str], identity: Identity
@@ -67,7 +77,7 @@ class Gateway:
         limits = self._engine.site.config.file.server
         labels, headers, credentials = sort_headers(request, in_path, identity, self._trust)
         tried = request.headers.get("x-stainless-retry-count", "")
-        call, data = new_id("call"), await self._bodies.read(request, limits)
+        call, data = new_id("call"), await self.bodies.read(request, limits)
         outlet = Outlet(request, route, call, limits.client_timeout)
         run = in_path["parent"] if in_path.get("parent", "").startswith(RUN_PREFIX) else None
         if run is None:
@@ -81,18 +91,19 @@ class Gateway:
                 query = request.rel_url.raw_query_string
                 earlier = int(tried) if len(tried) == 1 and tried in "123456789" else 0
                 asked = Request(call, body, labels, headers, credentials, query, identity.most_urgent, run, earlier)
-                if route.queued and (key := request.headers.get("idempotency-key")):
-                    if len(key) > MAX_LENGTH:
-                        raise CallError("invalid_request", f"An Idempotency-Key has at most {MAX_LENGTH} characters")
-                    return await outlet.finish(await self._repeats.run(asked, key, outlet))
-                return await outlet.finish(await self._engine.run(asked, outlet))
+                asked.key = idempotency_key(request)
+                if body.fields.model == AGENT_TIER:
+                    identity.require_admin("Starting an agent in a workspace")
+                    asked.workspace = ""
+                may_repeat = route.queued and (asked.key or labels.dedup)
+                return await outlet.finish(await (self.repeats.run if may_repeat else self._run)(asked, outlet))
             except CallError as error:
                 return await outlet.fail(error)
         except ConnectionError:
             return outlet.abandon()
         finally:
             outlet.stop_keeping()
-            self._bodies.release(data)
+            self.bodies.release(data)
             self._lifetime.end_work()
 
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from maitre.backends.credentials import Headers
 from maitre.config.schema import Server
 from maitre.core.errors import CallError
-from maitre.core.labels import HEADER_PREFIX, Labels, parse_labels
+from maitre.core.labels import HEADER_PREFIX, MAX_LENGTH, Labels, parse_labels, split_path
 from maitre.dialects.agents import SESSION_HEADERS, labels_in_headers
 from maitre.server.trust import Identity, Trust
 
@@ -57,9 +57,25 @@ def sort_headers(
         agents = labels_in_headers(request.headers)
         # A base URL's parent is that of the whole program; the agent knows better who started a child.
         in_path = agents | in_path | ({"parent": agents["parent"]} if "parent" in agents else {})
-    if identity.caller:
-        given["caller"] = identity.caller
+    given = identity.over(given)
     return parse_labels(in_path | given) if given or in_path else _NO_LABELS, forward, credentials
+
+
+def given_labels(request: web.BaseRequest) -> dict[str, str]:
+    """Those in a control request's path and headers, unchecked."""
+    given, _ = split_path(request.rel_url.raw_path)
+    for name, value in request.headers.items():
+        if name.lower().startswith(HEADER_PREFIX):
+            given[name.lower().removeprefix(HEADER_PREFIX).replace("-", "_")] = value
+    given.pop("key", None)
+    return given
+
+
+def idempotency_key(request: web.BaseRequest) -> str | None:
+    key = request.headers.get("idempotency-key")
+    if key and (len(key) > MAX_LENGTH or not key.isprintable()):
+        raise CallError("invalid_request", f"An Idempotency-Key has at most {MAX_LENGTH} printable characters")
+    return key or None
 
 
 class Bodies:

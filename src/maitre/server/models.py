@@ -9,22 +9,23 @@ from msgspec import structs
 from maitre.backends.credentials import Headers
 from maitre.backends.survey import refresh
 from maitre.core.errors import CallError, suggest
-from maitre.engine.site import Site
+from maitre.engine.engine import Engine
 from maitre.routing.router import model_names
 from maitre.server.control import json_response
 
 _UNDATED = {"created": 0, "created_at": "1970-01-01T00:00:00Z"}
 
 
-async def models_response(site: Site, rest: str, credentials: Headers) -> web.Response:
+async def models_response(engine: Engine, rest: str, credentials: Headers) -> web.Response:
+    site = engine.site
     await refresh(site.surveys.values())
     listed = {name: survey.models for name, survey in site.surveys.items()}
     if len(site.surveys) == 1:  # the only provider may list only for a key that the client holds
         [(name, survey)] = site.surveys.items()
-        if credentials and not survey.models and not survey.provider.has_key:
+        if credentials and not survey.models and not (survey.provider.has_key or survey.provider.is_agent):
             listed[name] = await survey.list_models(credentials) or {}
     entries: dict[str, dict[str, Any]] = {}
-    for name, choice in model_names(structs.replace(site.directory(), listed=listed)).items():
+    for name, choice in model_names(structs.replace(engine.desk.directory(), listed=listed)).items():
         known = listed.get(choice.provider.name, {}).get(choice.model or "", {})
         own = {"id": name, "object": "model", "type": "model", "owned_by": choice.provider.name}
         entries[name] = _UNDATED | {"display_name": name} | known | own | {"self_hosted": choice.provider.self_hosted}

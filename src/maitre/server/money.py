@@ -11,7 +11,7 @@ from maitre.core.clock import now_ms, time_of
 from maitre.core.errors import CallError
 from maitre.core.extensions import Cost
 from maitre.core.labels import parse_name
-from maitre.server.control import Control, checked, read_json
+from maitre.server.control import Control, checked, page_size, read_json
 from maitre.server.trust import Identity
 from maitre.spend import reports
 from maitre.spend.costs import cost_entry
@@ -33,7 +33,7 @@ class Money:
 
     async def _spend(self, request: web.BaseRequest, identity: Identity) -> object:
         selection, by = checked(reports.parse_query, request.query, identity.scope, now_ms())
-        limit = _limit(request, 1000)
+        limit = page_size(request, 1000, sql.MOST_ROWS)
         report = await self._ledger.read(lambda db: reports.spend(db, selection, by, limit))
         return report | {
             "budgets": await self._states(identity.scope),
@@ -41,12 +41,15 @@ class Money:
         }
 
     async def _entries(self, request: web.BaseRequest, identity: Identity) -> object:
-        (selection, _), limit = checked(reports.parse_query, request.query, identity.scope, now_ms()), _limit(request)
+        (selection, _), limit = (
+            checked(reports.parse_query, request.query, identity.scope, now_ms()),
+            page_size(request, 100, sql.MOST_ROWS),
+        )
         found = await self._ledger.read(lambda db: sql.entries(db, selection, limit))
         return {"entries": [reports.entry(entry) for entry in found]}
 
     async def _refusals(self, request: web.BaseRequest, identity: Identity) -> object:
-        caller, limit = identity.scope or request.query.get("caller") or None, _limit(request)
+        caller, limit = identity.scope or request.query.get("caller") or None, page_size(request, 100, sql.MOST_ROWS)
         found = await self._ledger.read(lambda db: sql.refusals(db, caller, limit))
         return {"refusals": [msgspec.structs.asdict(row) | {"at": time_of(row.at)} for row in found]}
 
@@ -96,10 +99,3 @@ def _cost(given: object) -> Cost:
     if given.get("at") is not None:
         given["at"] = datetime.fromisoformat(str(given["at"]))
     return Cost(**given)
-
-
-def _limit(request: web.BaseRequest, usual: int = 100) -> int:
-    text = request.query.get("limit", str(usual))
-    if not (text.isascii() and text.isdigit() and len(text) < 7 and 0 < int(text) <= sql.MOST_ROWS):
-        raise CallError("invalid_request", f"limit is a number from 1 to {sql.MOST_ROWS}")
-    return int(text)

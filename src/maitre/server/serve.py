@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import gc
 import logging
 import os
@@ -23,13 +24,16 @@ from maitre.config.source import Source
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
 from maitre.engine.engine import Engine
-from maitre.engine.repeats import Repeats
+from maitre.jobs.office import Office
 from maitre.server.control import Control
+from maitre.server.door import door
 from maitre.server.gateway import Gateway
+from maitre.server.jobs import Jobs
 from maitre.server.leases import LeaseSocket
 from maitre.server.lifetime import Lifetime
 from maitre.server.money import Money
 from maitre.server.reloader import Reloader
+from maitre.server.routing import Routing
 from maitre.server.trust import Trust
 
 _READ_BUFFER = 2**20
@@ -55,7 +59,12 @@ class _Service:
         self._on_demand = on_demand
         self._lifetime = Lifetime(lambda: reloader.config.file.server.idle_exit, on_demand=on_demand)
         self._control = Control(engine, trust, reloader)
+        self._office = Office(engine, self._lifetime, home.archive_file)
+        self._gateway = Gateway(self._office, trust, self._control, self._lifetime)
+        self._control.watched.append(lambda: self._office.collector.failures.values())
         Money(engine.treasury, self._control)
+        Jobs(self._office, self._gateway.bodies, self._control)
+        Routing(engine, self._gateway.bodies, self._control)
 
     async def run(self) -> None:
         lifetime, home = self._lifetime, self._home
@@ -65,6 +74,8 @@ class _Service:
         _raise_file_limit()
         async with contextlib.AsyncExitStack() as stack:
             self._url = await self._listen(stack)
+            self._engine.backends.door = functools.partial(door, self._engine, self._trust, self._url)
+            await stack.enter_async_context(self._office.running())
             leases = LeaseSocket(self._engine, self._trust, lifetime, self._about)
             await stack.enter_async_context(leases.listening(home))
             write_private(home.address_file, msgspec.json.encode({"url": self._url, "pid": os.getpid()}))
@@ -82,10 +93,8 @@ class _Service:
         log.info("Stopped")
 
     async def _listen(self, stack: contextlib.AsyncExitStack) -> str:
-        repeats = Repeats(self._home.queue_db, self._engine.run, self._lifetime)
-        await stack.enter_async_context(repeats.running())
-        gateway = Gateway(self._engine, repeats, self._trust, self._control, self._lifetime)
-        server = web.Server(gateway.handle, handler_cancellation=True, access_log=None, read_bufsize=_READ_BUFFER)
+        await stack.enter_async_context(self._gateway.repeats.running())
+        server = web.Server(self._gateway.handle, handler_cancellation=True, access_log=None, read_bufsize=_READ_BUFFER)
         server_logger.addFilter(_is_our_fault)
         runner = web.ServerRunner(server, shutdown_timeout=0.5)
         await runner.setup()
@@ -128,7 +137,7 @@ class _Service:
         providers = self._reloader.config.providers.values()
         log.info("maitre is listening on %s. Point clients at %s/v1", self._url, self._url)
         for provider in providers:
-            log.info("Provider %r: %s, in queue %r", provider.name, provider.base_url, provider.queue)
+            log.info("Provider %r: %s, in queue %r", provider.name, provider.base_url or "an agent", provider.queue)
         if not providers:
             log.warning("No provider yet: use --upstream URL, or run `maitre init`")
         for problem in self._control.problems():

@@ -25,6 +25,12 @@ class Identity(Struct, frozen=True):
     caller: str | None = None  # None: it names itself
     most_urgent: int = INTERACTIVE
     admin: bool = False
+    agent: str | None = None  # the run of the agent that it was lent to
+
+    def over(self, labels: dict[str, str]) -> dict[str, str]:
+        """The labels, with those that the key decides."""
+        decided = (("caller", self.caller), ("parent", self.agent))
+        return labels | {name: value for name, value in decided if value} if self.caller else labels
 
     @property
     def scope(self) -> str | None:
@@ -107,7 +113,8 @@ class Trust:
         if not self.required and PREFIX not in value:
             return None
         secret = value[7:] if value[:7].lower() == "bearer " else value
-        return self._keys.get(digest(secret.strip()))
+        hashed = digest(secret.strip())
+        return self._keys.get(hashed) or self._lent.get(hashed)
 
     def _load_keys(self) -> None:
         """Once required, keys stay so until a restart: a fault or a half-written file must not open the door."""

@@ -14,7 +14,7 @@ from maitre.core.provider import Provider
 from maitre.spend.ceilings import ceiling
 
 FREE = Price(((-1, Rates.of(0, 0)),), configured=True)
-_MOST_REMEMBERED = 1000
+_MOST_REMEMBERED = 5000
 
 
 class Prices:
@@ -27,22 +27,34 @@ class Prices:
         self._catalog_loaded = False
 
     async def find(self, provider: Provider, model: str) -> Price | None:
-        """None: nobody knows."""
+        if (
+            not self._catalog_loaded
+            and (provider.plan or not provider.self_hosted)
+            and not _is_whole(self._table(provider, model))
+        ):
+            await self.load_catalog()
+        return self.get(provider, model)
+
+    async def load_catalog(self) -> None:
+        """So that `get` does not hold up the loop."""
+        if not self._catalog_loaded:
+            await asyncio.to_thread(importlib.import_module, "maitre.spend.catalog")
+            self._catalog_loaded = True
+
+    def get(self, provider: Provider, model: str) -> Price | None:
+        """None: nobody knows. For a plan, it is what the model would cost by the token."""
         key, minute = (provider.name, model), int(time.time()) // 60
         if minute != self._minute or len(self._known) > _MOST_REMEMBERED:
             self._known, self._minute = {}, minute
         if key in self._known:
             return self._known[key]
-        price = self._known[key] = await self._look_up(provider, model)
+        price = self._known[key] = self._look_up(provider, model)
         return price
 
-    async def _look_up(self, provider: Provider, model: str) -> Price | None:
-        table = self._table(f"{provider.name}/{model}", model)
-        if provider.self_hosted or (table and table.context_window and table.max_output):
+    def _look_up(self, provider: Provider, model: str) -> Price | None:
+        table = self._table(provider, model)
+        if (provider.self_hosted and not provider.plan) or _is_whole(table):
             return _configured(table, None, model) if table else FREE
-        if not self._catalog_loaded:
-            await asyncio.to_thread(importlib.import_module, "maitre.spend.catalog")
-            self._catalog_loaded = True
         from maitre.spend.catalog import catalog_price
 
         listed = catalog_price(provider, model, datetime.now(UTC))
@@ -50,13 +62,18 @@ class Prices:
             return _configured(table, listed, model)
         return listed and structs.replace(listed, max_output=ceiling(model))
 
-    def _table(self, *names: str) -> PriceTable | None:
+    def _table(self, provider: Provider, model: str) -> PriceTable | None:
         """An exact name goes before any pattern, and patterns go in the file's order."""
+        names = (f"{provider.name}/{model}", model)
         for tables in self._layers:
             patterns = (table for key, table in tables.items() if any(matches(key, name) for name in names))
             if found := next(filter(None, map(tables.get, names)), None) or next(patterns, None):
                 return found
         return None
+
+
+def _is_whole(table: PriceTable | None) -> bool:
+    return bool(table and table.context_window and table.max_output)
 
 
 def _configured(table: PriceTable, listed: Price | None, model: str) -> Price:

@@ -17,10 +17,13 @@ from maitre.store.database import Database
 
 
 class Treasury:
-    def __init__(self, path: Path, file: File, on_alert: Callable[[Alert], None]) -> None:
+    def __init__(
+        self, path: Path, file: File, on_alert: Callable[[Alert], None], on_change: Callable[[], None]
+    ) -> None:
         database = Database(path, file.server.database)
         self.claims = Claims()
         self._on_alert = on_alert
+        self._on_change = on_change
         self.imposed: tuple[Budget, ...] = ()  # by the hub
         self._agreed: dict[str, PriceTable] = {}
         self.set_at_run_time = {budget.name: budget for budget in database.read_now(sql.budgets)}
@@ -46,6 +49,16 @@ class Treasury:
             raise CallError("not_found", f"There is no budget {name!r}; {suggest(name, self.set_at_run_time)}")
         await asyncio.shield(self._store(name, budget))  # what is stored must also come into force
 
+    async def refresh(self) -> None:
+        """Take in the caps that were set through other gateways."""
+        self.set_at_run_time = {budget.name: budget for budget in await self.ledger.database.write(sql.budgets)}
+        self._gather()
+
+    async def review_shared(self) -> None:
+        """Other gateways' settlements wake nobody here, so calls that wait for one have to look."""
+        if accounts := self.claims.accounts:
+            await self.ledger.flush(accounts)
+
     def review_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self._committed, [])
 
@@ -54,6 +67,7 @@ class Treasury:
         self.set_at_run_time.pop(name, None)
         self.set_at_run_time |= {name: budget} if budget else {}
         self._gather()
+        self._on_change()
 
     def _gather(self) -> None:
         budgets = (*self.configured.values(), *self.set_at_run_time.values(), *self.imposed)

@@ -2,13 +2,15 @@
 
 import asyncio
 import functools
+import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
-from maitre.store.sql import Connection
+from maitre.store.sql import Connection, StoreError
 from maitre.store.sqlite import Sqlite
 
 T = TypeVar("T")
@@ -78,6 +80,18 @@ def _postgres(url: str) -> _Driver:
     from maitre.store.postgres import Postgres
 
     return Postgres(url)
+
+
+async def insist(write: Callable[[], Awaitable[T]], seconds: float = math.inf) -> T:
+    """Try a write that is safe to repeat until the database is back, or the time is up."""
+    until = time.monotonic() + seconds
+    while True:
+        try:
+            return await write()
+        except StoreError:
+            if time.monotonic() >= until:
+                raise
+        await asyncio.sleep(0.2)
 
 
 class GroupCommit(Generic[T, R]):

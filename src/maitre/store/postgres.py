@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import uvloop
 
@@ -18,6 +18,7 @@ except ImportError:
     raise StoreError("PostgreSQL needs maitre's `postgres` extra: install 'maitre[postgres]'") from None
 
 T = TypeVar("T")
+AsyncConnection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 _CONNECT_WITHIN, _ANSWER_WITHIN = 5, 60
 _MIGRATING = 0x6D61_6974  # an advisory lock
 _SETTINGS = {
@@ -43,7 +44,7 @@ _REWORDED = [
 _LIKE = str.maketrans({"*": "%", "?": "_", "%": r"\%", "_": r"\_", "\\": "\\\\"})
 
 
-async def connect(url: str) -> "asyncpg.Connection[asyncpg.Record]":
+async def connect(url: str) -> AsyncConnection:
     connection = await asyncpg.connect(
         url, timeout=_CONNECT_WITHIN, command_timeout=_ANSWER_WITHIN, server_settings=_SETTINGS
     )
@@ -66,7 +67,7 @@ class Postgres:
     def __init__(self, url: str) -> None:
         self._url = url
         self._loop = uvloop.new_event_loop()
-        self._connection: asyncpg.Connection[asyncpg.Record] | None = None
+        self._connection: AsyncConnection | None = None
 
     def transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
         """If it fails, it may still have been committed."""
@@ -114,7 +115,7 @@ class Postgres:
         self._loop.close()
 
     @property
-    def _open(self) -> "asyncpg.Connection[asyncpg.Record]":
+    def _open(self) -> AsyncConnection:
         assert self._connection
         return self._connection
 

@@ -1,0 +1,64 @@
+"""Gathering what the router needs: the providers' lists, prices, plans and verdicts."""
+
+from maitre.backends.survey import refresh
+from maitre.dialects.routes import Route
+from maitre.engine.plans import Plans
+from maitre.engine.site import Site
+from maitre.engine.verdicts import Verdicts
+from maitre.routing.placing import place
+from maitre.routing.router import route
+from maitre.routing.terms import BEST_PLAN, BEST_VALUE, Ask, Choice, Directory, Ranking
+from maitre.spend.treasury import Treasury
+
+
+class Desk:
+    def __init__(self, site: Site, treasury: Treasury, plans: Plans, verdicts: Verdicts) -> None:
+        self._site, self._treasury, self._plans, self._verdicts = site, treasury, plans, verdicts
+
+    def directory(self) -> Directory:
+        config, file = self._site.config, self._site.config.file
+        return Directory(
+            list(config.providers.values()),
+            {name: survey.models for name, survey in self._site.surveys.items()},
+            file.aliases,
+            file.default_model,
+            file.tiers,
+            self._plans.states(),
+            self._verdicts.tallies,
+            file.best_value_floor,
+            self._treasury.prices.get,
+        )
+
+    async def rank(self, ask: Ask) -> Ranking:
+        """Model lists and the catalog are fetched only when they can change the choice."""
+        surveys = self._site.surveys.values()
+        compares = ask.labels.intent or not ask.model or ask.model in (BEST_VALUE, BEST_PLAN)
+        if not compares and (len(surveys) <= 1 or ask.labels.provider):
+            return route(self.directory(), ask)
+        if compares and not all(survey.provider.self_hosted for survey in surveys):
+            await self._treasury.prices.load_catalog()
+        listing = [s for s in surveys if compares or s.provider.self_hosted or s.provider.models is None]
+        await refresh(listing)
+        ranking = route(self.directory(), ask)
+        unknown = ranking.refusal and ranking.refusal.code == "unknown_model"
+        if unknown or (ranking.choices and ranking.choices[0].reason.endswith("substitute")):
+            await refresh(listing, max_age=1)  # the model may be new
+            return route(self.directory(), ask)
+        return ranking
+
+    async def place_free(self, free: Route, ask: Ask) -> Choice:
+        """A free route that names no model goes to the first server that is of the kind that has it."""
+        if ask.model:
+            ranking = await self.rank(ask)
+            if ranking.refusal:
+                raise ranking.refusal
+            return ranking.choices[0]
+        surveys = self._site.surveys.values()
+        if len(surveys) > 1 and not ask.labels.provider:
+            speakers = [s for s in surveys if s.provider.self_hosted and free.dialect in s.provider.dialects]
+            await refresh(speakers)
+            kind = "Ollama" if free.dialect == "ollama" else "llama.cpp"
+            speakers.sort(key=lambda survey: not survey.facts or survey.facts.kind != kind)
+            if speakers:
+                return Choice(speakers[0].provider, None, "has the route", selected=False)
+        return place(self.directory(), ask, None)

@@ -1,0 +1,1 @@
+"""Calls that are stored, so that they outlive their client and a crash."""

@@ -1,0 +1,61 @@
+"""Whether a reply will do as a job's result: its size, and the job's JSON schema."""
+
+import functools
+import re
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from maitre.core.errors import CallError
+from maitre.core.jsontext import MALFORMED, decoded
+from maitre.core.loose import table
+from maitre.dialects.text import reply_text
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+LARGEST_RESULT = 8 * 2**20
+LARGEST_SCHEMA = 2**16
+_FENCED = re.compile(r"```[a-z]*\s*(.*)```", re.DOTALL | re.IGNORECASE)
+
+
+def check_reply(body: bytes) -> None:
+    if len(body) > LARGEST_RESULT:
+        raise CallError("too_large", "The reply is above 8 MB, the most that a job stores")
+    try:
+        msgspec.json.decode(body.decode(), type=msgspec.Raw)
+    except MALFORMED:
+        raise CallError("invalid_answer", f"The provider's reply is not JSON: {body[:100]!r}") from None
+
+
+def schema_fault(schema: bytes, body: bytes) -> CallError | None:
+    """The answer is JSON by itself, or in one Markdown fence."""
+    from referencing.exceptions import Unresolvable
+
+    text = reply_text(table(decoded(body))).strip()
+    try:
+        answer = msgspec.json.decode(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
+        if (error := next(validator(schema).iter_errors(answer), None)) is None:
+            return None
+        fault = f"{error.json_path}: {error.message[:300]}"
+    except MALFORMED:
+        fault = "it is not JSON"
+    except Unresolvable as error:
+        raise CallError("invalid_request", f"The schema refers to {error.ref!r}, and maitre fetches nothing") from None
+    return CallError("invalid_answer", f"The answer does not fit the schema: {fault}")
+
+
+@functools.lru_cache(maxsize=256)
+def validator(schema: bytes) -> "Validator":
+    from jsonschema import SchemaError
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    if len(schema) > LARGEST_SCHEMA or not isinstance(given := decoded(schema), dict):
+        raise CallError("invalid_request", "schema is a JSON schema object of at most 64 KB")
+    try:
+        kind = validator_for(given if isinstance(given.get("$schema"), str) else {})
+        kind.check_schema(given)
+    except (SchemaError, RecursionError) as error:
+        raise CallError("invalid_request", f"The schema is not valid: {str(error).splitlines()[0][:300]}") from None
+    return kind(given, registry=Registry())

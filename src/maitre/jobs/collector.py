@@ -1,0 +1,198 @@
+"""Following provider batches to their end, and settling them. Each step can be repeated after a crash."""
+
+import functools
+import time
+
+import msgspec
+from msgspec import structs
+
+from maitre.backends.batches import BatchApi, Item, Refused, Undecided, batch_api
+from maitre.backends.credentials import Headers
+from maitre.core.clock import now_ms
+from maitre.core.errors import CallError
+from maitre.core.ids import life
+from maitre.core.price import Price, at_batch_rates
+from maitre.engine.attempt import Attempt
+from maitre.engine.bill import bill, worth
+from maitre.engine.engine import Engine
+from maitre.jobs import states
+from maitre.jobs.answers import check_reply, schema_fault
+from maitre.jobs.board import Board, Change, Changed, apply_changes
+from maitre.jobs.run import judge_reply
+from maitre.jobs.states import Failure
+from maitre.jobs.terms import read_terms
+from maitre.spend.book import unsent
+from maitre.store import batches, settlements
+from maitre.store import jobs as sql
+from maitre.store.batches import ProviderBatch
+from maitre.store.jobs import Job
+from maitre.store.spend import Entry
+from maitre.store.sql import Connection, StoreError
+
+_DUTY = "collector"
+_AT_A_TIME = 200
+_NEVER_RAN = Item("", 0, b"")
+_VANISHED = Item("", 504, b'{"error": {"code": "outcome_unknown", "message": "The provider has lost its batch"}}')
+
+
+class Collector:
+    def __init__(self, engine: Engine, board: Board) -> None:
+        self.failures: dict[str, str] = {}  # by batch
+        self._engine, self._board = engine, board
+        self._polled: dict[str, float] = {}
+
+    async def is_on_duty(self) -> bool:
+        """Of many gateways, one sends and collects batches."""
+        database, peers = self._engine.database, self._engine.peers
+        if not peers.shared or (holder := await database.read(lambda db: batches.duty_holder(db, _DUTY))) == life():
+            return True
+        if holder and not await peers.dead([holder]):
+            return False
+        return await database.write(lambda db: batches.take_duty(db, _DUTY, life(), holder))
+
+    async def collect(self) -> None:
+        under_way = await self._engine.database.read(batches.every)
+        self._polled = {batch.id: self._polled.get(batch.id, 0) for batch in under_way}
+        self.failures = {id: failure for id, failure in self.failures.items() if id in self._polled}
+        for batch in under_way:
+            try:
+                await self._follow(batch)
+            except (CallError, Refused) as error:
+                self.failures[batch.id] = f"A batch at {batch.provider!r} cannot be collected yet: {error}"
+
+    async def give_up(self, batch: ProviderBatch, why: Item = _NEVER_RAN) -> None:
+        """End a batch: whatever has no result yet gets this one, and what is still held is released."""
+        database, ledger = self._engine.database, self._engine.treasury.ledger
+        left = list((await database.read(lambda db: batches.items(db, batch.id))).items())
+        for start in range(0, len(left), _AT_A_TIME):
+            await self._store(batch, [(job, entry, why) for job, entry in left[start : start + _AT_A_TIME]])
+        entries = await database.write(lambda db: settlements.of(db, [batch.id]))
+        await ledger.commit(entries, withdrawn=[batch.id])
+
+        def end(db: Connection) -> None:
+            apply_changes(
+                db, [Change(id, functools.partial(_put_back, batch=batch.id)) for id in sql.owned(db, [batch.id])]
+            )
+            settlements.remove(db, [entry.attempt for entry in entries])
+            batches.remove(db, batch.id)
+
+        await database.write(end)
+        self._engine.peers.hear("jobs")
+
+    async def _follow(self, batch: ProviderBatch) -> None:
+        if batch.status == "preparing":
+            return await self.give_up(batch)
+        provider, database = self._engine.site.config.providers.get(batch.provider), self._engine.database
+        if provider is None or not provider.batch:
+            raise CallError("invalid_request", "the provider, or its batch setting, is no longer in the config")
+        if time.time() < self._polled[batch.id] + provider.batch_poll:
+            return None
+        self._polled[batch.id] = time.time()
+        api = batch_api(self._engine.backends.http, provider, msgspec.msgpack.decode(batch.headers, type=Headers))
+        if not batch.remote and not await self._find(api, batch, patience=min(120, 2 + 2 * provider.batch_poll)):
+            return None
+        try:
+            state = await api.get(batch.remote)
+        except Refused as error:
+            if error.status != 404 or now_ms() - batch.at < 2 * 86_400_000:  # a wrong key may not see it either
+                raise
+            return await self.give_up(batch, _VANISHED)
+        self.failures.pop(batch.id, None)
+        if api.has_ended(state):
+            return await self._settle(api, batch, state)
+        if not await database.read(lambda db: sql.owned(db, [batch.id])):  # all of its jobs were cancelled
+            await api.cancel(batch.remote)
+        return None
+
+    async def _find(self, api: BatchApi, batch: ProviderBatch, patience: float) -> bool:
+        database = self._engine.database
+        size = len(await database.read(lambda db: batches.items(db, batch.id)))
+        try:
+            batch.remote = (size and await api.find(batch.id, batch.at / 1000, size)) or ""
+        except Undecided:
+            return False
+        if batch.remote:
+            batch.status = "submitted"
+            await database.write(lambda db: batches.save(db, batch))
+        elif now_ms() > batch.at + patience * 1000:
+            await self.give_up(batch)
+        return bool(batch.remote)
+
+    async def _settle(self, api: BatchApi, batch: ProviderBatch, state: dict[str, object]) -> None:
+        entries = await self._engine.database.read(lambda db: batches.items(db, batch.id))
+        waiting = {entry.call: (job, entry) for job, entry in entries.items()}
+        found, rest = [], _NEVER_RAN
+        async for item in api.results(state):
+            if item.id in waiting:
+                found.append((*waiting.pop(item.id), item))
+            elif not item.id:
+                rest = item
+            if len(found) == _AT_A_TIME:
+                await self._store(batch, found)
+                found = []
+        await self._store(batch, found)
+        await self.give_up(batch, rest)
+
+    async def _store(self, batch: ProviderBatch, found: list[tuple[str, Entry, Item]]) -> None:
+        """Results and their entries go into one commit, before the ledger gets them."""
+        database, ids = self._engine.database, [job for job, _, _ in found]
+        stored = await database.read(lambda db: sql.requests(db, ids))
+        provider = self._engine.site.config.providers.get(batch.provider)
+        changes, entries = [], []
+        for job, hold, item in found:
+            price = await self._engine.treasury.prices.find(provider, hold.model) if provider else None
+            entries.append(entry := _billed(hold, item, price))
+            schema = read_terms(stored[job][0]).schema if job in stored else None
+            changes.append(await self._outcome(job, entry, item, schema))
+
+        def store(db: Connection) -> list[Changed]:
+            batches.remove_items(db, batch.id, ids)
+            settlements.keep(db, entries)
+            return apply_changes(db, changes)
+
+        outcomes = await database.write(store)
+        await self._engine.treasury.ledger.commit(entries)
+        self._board.announce(outcomes)
+
+    async def _outcome(self, job: str, entry: Entry, item: Item, schema: bytes | None) -> Change:
+        if item.status != 200:
+            failure, held, again = judge_reply(item.status, {}, item.body)
+            if held or not item.status:
+                return Change(job, _wait_a_while if held else states.put_back, entry.call)
+            return Change(job, functools.partial(states.fail, failure=failure, again=again), entry.call)
+        try:
+            check_reply(item.body)
+            fault = schema and schema_fault(schema, item.body)
+            if schema and entry.intent:
+                await self._engine.verdicts.add(entry, "schema", good=not fault)
+        except StoreError:
+            raise
+        except CallError as error:
+            fault = error
+        if fault:
+            again = fault.code == "invalid_answer"
+            return Change(job, functools.partial(states.fail, failure=Failure.of(fault), again=again), entry.call)
+        return Change(job, functools.partial(states.finish, entry=entry), entry.call, item.body)
+
+
+def _billed(hold: Entry, item: Item, price: Price | None) -> Entry:
+    if item is _VANISHED:
+        return hold
+    if not item.status:
+        return unsent(hold)
+    entry, attempt = structs.replace(hold, route=hold.route + ", batch", calls=1), Attempt(streams=False)
+    attempt.sent, attempt.done, attempt.status = True, True, item.status
+    attempt.reading.read_whole(item.body)
+    bill(entry, attempt, price and at_batch_rates(price), b"", left=False)
+    entry.batch_savings = max(0, worth(entry, attempt, price) - (entry.usd or 0))
+    return entry
+
+
+def _put_back(job: Job, batch: str) -> None:
+    if job.owner == batch:
+        states.put_back(job)
+
+
+def _wait_a_while(job: Job) -> None:
+    states.put_back(job, "the provider's batch API is full, or out of money")
+    job.due = now_ms() + 60_000

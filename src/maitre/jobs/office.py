@@ -1,0 +1,245 @@
+"""What people do with jobs: submit, read, answer, cancel and retry them. It also keeps the jobs' chores going."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from maitre.core.errors import CallError
+from maitre.dialects.routes import ROUTES
+from maitre.dialects.text import text_reply
+from maitre.engine.engine import Engine
+from maitre.engine.purse import call_of
+from maitre.engine.repeats import Work
+from maitre.jobs import states
+from maitre.jobs.answers import check_reply, schema_fault
+from maitre.jobs.archive import archive_some, shown
+from maitre.jobs.board import Board, Change, Changed, missing
+from maitre.jobs.collector import Collector
+from maitre.jobs.states import Failure
+from maitre.jobs.storms import Storms
+from maitre.jobs.terms import Order, batch_mode, read_terms
+from maitre.jobs.worker import Worker
+from maitre.routing.terms import USER_TIER
+from maitre.store import batches
+from maitre.store import jobs as sql
+from maitre.store.jobs import Job
+from maitre.store.sql import Connection, StoreError
+
+_REJECTS = ("admission_denied", "budget_exhausted", "unpriced_model", "plan_exhausted")
+_MOST_RESULT_BYTES = 32 * 2**20  # in one answer
+_GRACE = 3600  # seconds after a start, in which no uncollected result is archived
+
+
+class Office:
+    def __init__(self, engine: Engine, work: Work, archive: Path) -> None:
+        self.engine, self._work, self._archive = engine, work, archive
+        self.board = Board(engine)
+        self.collector = Collector(engine, self.board)
+        self.storms = Storms(engine, self.board, self.collector)
+        self._worker = Worker(engine, self.board, work, self.storms.overflows)
+        self._staying = contextlib.ExitStack()  # a daemon that was started on demand stays while there is work
+        self._submissions = self._batches = 0
+        self._started = time.monotonic()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        peers, worker = self.engine.peers, self._worker
+        await worker.recover()
+        self._stay(True)
+        peers.keep_doing(self._look, 1, "jobs")
+        peers.keep_doing(worker.claim, 1, "claims")
+        peers.keep_doing(worker.drop_cancelled, 2, "cancels")
+        peers.keep_doing(worker.recover, 1 if peers.shared else 600)
+        peers.keep_doing(self.board.clear_settled, 0.5)
+        peers.keep_doing(self._do_batches, 0.5)
+        peers.keep_doing(self._tidy, min(60, self.engine.site.config.file.server.keep_jobs))
+        peers.hear("jobs")
+        try:
+            yield
+        finally:
+            await peers.stop_chores()
+            await worker.stop()
+            with contextlib.suppress(StoreError):  # else the next start replays them
+                await self.board.clear_settled()
+
+    async def submit(self, orders: Sequence[Order], *, strict: bool) -> list[Job]:
+        """Store jobs. With `strict`, one that makes no sense raises; otherwise it is rejected like a refused one."""
+        if self.engine.closing:
+            raise CallError("shutting_down", "maitre is shutting down; submit the job again when it is back")
+        jobs, requests = await self._earlier(orders), []
+        fresh: list[Job] = []
+        for index, order in enumerate(orders):
+            if jobs[index] is None:
+                jobs[index] = job = await self._admit(order, strict=strict)
+                fresh.append(job)
+                requests.append((job.id, *order.stored()))
+            if index % 100 == 99:
+                await asyncio.sleep(0)
+        await asyncio.shield(self._add(fresh, requests))
+        stored = await self._earlier(orders)  # two submissions of one key may have crossed
+        return list(filter(None, (known or own for known, own in zip(stored, jobs, strict=True))))
+
+    async def show(self, jobs: Sequence[Job], *, results: bool) -> list[dict[str, Any]]:
+        """With `results`, finished jobs count as collected, and the list ends early if they are too large together."""
+        found: dict[str, bytes] = {}
+        if results:
+            jobs, found = await self.engine.database.read(functools.partial(_with_results, jobs=jobs))
+            keep = functools.partial(states.collect, keep_for=self.engine.site.config.file.server.keep_jobs)
+            if changes := [Change(job.id, keep) for job in jobs if job.finished and not job.collected]:
+                with contextlib.suppress(StoreError):  # they are only kept for longer
+                    await self.board.change_all(changes)
+        return [shown(job, found.get(job.id)) | {"waiting": self._why(job)} for job in jobs]
+
+    async def cancel(self, ids: Sequence[str], caller: str | None, *, running: bool = True) -> list[Changed]:
+        def cancel(job: Job) -> None:
+            if job.status != "cancelled" and (running or job.status not in states.SENT):
+                states.move(job, "cancelled")
+
+        return await self._change(ids, caller, cancel, "cancels")
+
+    async def retry(self, ids: Sequence[str], caller: str | None, *, admin: bool) -> list[Changed]:
+        if not admin:
+            stored = await self.engine.database.read(lambda db: sql.requests(db, ids))
+            if any(read_terms(terms).workspace is not None for terms, _ in stored.values()):
+                raise CallError("forbidden", "Retrying agent work needs an admin key, or the admin.token")
+        self._stay(True)
+        return await self._change(ids, caller, states.retry, "jobs")
+
+    async def answer(self, id: str, caller: str | None, text: str) -> Changed:
+        def answer(job: Job) -> None:
+            if job.status != "needs_input":
+                raise CallError("invalid_request", f"Job {id} is {job.status}, and needs no answer")
+            states.move(job, "done")
+            job.provider, job.usd = "user", 0
+
+        job = await self.board.get(id, caller)
+        if job.status != "needs_input":
+            answer(job)
+        terms = read_terms((await self.engine.database.read(lambda db: sql.requests(db, [id])))[id][0])
+        check_reply(result := msgspec.json.encode(text_reply(ROUTES[terms.endpoint], id, "user", text, None)))
+        if terms.schema and (fault := schema_fault(terms.schema, result)):
+            raise CallError("invalid_request", str(fault))
+        return await self.board.change(Change(id, answer, result=result))
+
+    async def _admit(self, order: Order, *, strict: bool) -> Job:
+        request, job = order.request, order.job()
+        try:
+            if job.requested_model == USER_TIER:
+                await self.engine.admission.ask_hooks(call_of(request, "user", None))
+                states.move(job, "needs_input")
+            elif request.labels.batch != "only":
+                await self.engine.admit_any(request)
+            elif choice := await self.storms.batch_choice(request):
+                await self.engine.admit(request, choice, batched=True)
+            else:
+                raise CallError(
+                    "invalid_request", "batch=only needs a provider with a batch API and its key in maitre.toml"
+                )
+        except CallError as error:
+            if (
+                isinstance(error, StoreError)
+                or error.code == "shutting_down"
+                or (strict and error.code not in _REJECTS)
+            ):
+                raise
+            job.key = None  # so that it can be asked for again
+            states.move(job, "rejected", Failure.of(error))
+        return job
+
+    async def _earlier(self, orders: Sequence[Order]) -> list[Job | None]:
+        if not any(order.request.key for order in orders):
+            return [None] * len(orders)
+        return await self.engine.database.read(functools.partial(_by_key, orders=orders))
+
+    async def _add(self, jobs: list[Job], requests: list[tuple[str, bytes, bytes]]) -> None:
+        await self.engine.database.write(lambda db: sql.add(db, jobs, requests))
+        self._stay(True)
+        self._tell("jobs")
+
+    async def _change(
+        self, ids: Sequence[str], caller: str | None, apply: Callable[[Job], None], topic: str
+    ) -> list[Changed]:
+        def if_own(job: Job) -> None:
+            if caller not in (None, job.caller):
+                raise missing(job.id)
+            apply(job)
+
+        outcomes = await self.board.change_all([Change(id, if_own) for id in ids])
+        self._tell(topic)
+        return outcomes
+
+    def _tell(self, topic: str) -> None:
+        self.engine.peers.hear(topic)
+        self.engine.peers.tell(topic)
+
+    def _why(self, job: Job) -> str | None:
+        if job.status != "pending":
+            return None
+        lane, held = self._worker.lanes.get(job.lane), self.storms.held.get(job.lane)
+        if held and batch_mode(job.lane) == "only":
+            return held[1]
+        return job.waiting or (lane.held_by.message if lane and lane.held_by else None)
+
+    async def _look(self) -> None:
+        before = self._submissions
+        await self._worker.look()
+        self._batches = len(await self.engine.database.read(batches.every))
+        if before == self._submissions:
+            self._stay(bool(self._worker.lanes or self._batches))
+
+    def _stay(self, needed: bool) -> None:
+        self._submissions += needed
+        earlier = self._staying.pop_all()
+        if needed:
+            self._staying.enter_context(self._work.client())
+        earlier.close()
+
+    async def _do_batches(self) -> None:
+        lanes = sorted(lane for lane in self._worker.lanes if batch_mode(lane) != "never")
+        if (lanes or self._batches) and not self.engine.closing and await self.collector.is_on_duty():
+            self._work.begin_work()
+            try:
+                await self.collector.collect()
+                await self.storms.send(lanes)
+            finally:
+                self._work.end_work()
+
+    async def _tidy(self) -> None:
+        database, moved = self.engine.database, False
+        some = functools.partial(
+            archive_some, path=self._archive, uncollected_too=time.monotonic() > self._started + _GRACE
+        )
+        while await database.write(some):
+            moved = True
+        if moved:
+            await database.tidy()
+
+
+def _by_key(db: Connection, orders: Sequence[Order]) -> list[Job | None]:
+    keys: dict[str, list[str]] = {}
+    for order in orders:
+        keys.setdefault(order.request.labels.caller, []).append(order.request.key or "")
+    found = {caller: sql.with_keys(db, caller, own) for caller, own in keys.items()}
+    jobs = [found[order.request.labels.caller].get(order.request.key or "") for order in orders]
+    stored = sql.requests(db, [job.id for job in jobs if job])
+    for job, order in zip(jobs, orders, strict=True):
+        if job and stored[job.id][1] != order.stored()[1]:
+            raise CallError(
+                "idempotency_mismatch", f"The key of job {job.id} is used again, with another body", final=True
+            )
+    return jobs
+
+
+def _with_results(db: Connection, jobs: Sequence[Job]) -> tuple[Sequence[Job], dict[str, bytes]]:
+    sizes, total = sql.result_sizes(db, [job.id for job in jobs if job.status == "done"]), 0
+    for index, job in enumerate(jobs):
+        if (total := total + sizes.get(job.id, 0)) > _MOST_RESULT_BYTES:
+            jobs = jobs[:index]
+            break
+    return jobs, sql.results(db, [job.id for job in jobs if job.id in sizes])

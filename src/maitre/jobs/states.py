@@ -1,0 +1,99 @@
+"""A job's states, and every way in which one changes. Each function takes a row that is locked."""
+
+import random
+
+import msgspec
+
+from maitre.core.clock import now_ms
+from maitre.core.errors import CallError
+from maitre.store.jobs import Job
+from maitre.store.spend import Entry
+
+LEGAL = {
+    "pending": {"in_flight", "queued_batch", "needs_input", "failed", "cancelled", "rejected"},
+    "in_flight": {"pending", "done", "failed", "cancelled"},
+    "queued_batch": {"pending", "done", "failed", "cancelled"},
+    "needs_input": {"pending", "done", "failed", "cancelled"},
+    "failed": {"pending"},
+    "cancelled": {"pending"},
+    "done": set[str](),
+    "rejected": set[str](),
+}
+SENT = ("in_flight", "queued_batch")
+UNCOLLECTED_LASTS_MS = 30 * 86_400_000
+_LONGEST_BACKOFF = 300
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """A job's `error`."""
+
+    status: int
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: CallError) -> "Failure":
+        return cls(error.status, error.code, str(error))
+
+
+def move(job: Job, status: str, failure: Failure | None = None) -> None:
+    if status not in LEGAL[job.status]:
+        raise CallError("invalid_request", f"Job {job.id} is {job.status}, so it cannot become {status}")
+    job.status, job.waiting = status, ""
+    if status in SENT:
+        job.attempts += 1
+    else:
+        job.owner = ""
+    if failure or status in ("done", "cancelled"):
+        job.error = msgspec.json.encode(failure).decode() if failure else None
+    ended = status in ("done", "failed", "cancelled", "rejected")
+    job.finished = now_ms() if ended else None
+    job.collected, job.kept_until = 0, job.finished and job.finished + UNCOLLECTED_LASTS_MS
+
+
+def finish(job: Job, entry: Entry) -> None:
+    if job.status == "pending":
+        move(job, "in_flight")
+    move(job, "done")
+    job.call, job.provider, job.model = entry.call, entry.provider, entry.model
+    job.usd = None if entry.usd is None else (job.usd or 0) + entry.usd
+
+
+def put_back(job: Job, why: str = "") -> None:
+    """It did not run, so it has used no attempt."""
+    if job.status in SENT:
+        job.attempts -= 1
+        move(job, "pending")
+    job.owner, job.waiting = "", "".join(filter(str.isprintable, why[:1000]))
+
+
+def fail(job: Job, failure: Failure, *, again: bool, at_once: bool = False) -> None:
+    """An attempt failed. With `again`, another follows after a while, if it has any left."""
+    if not again or job.attempts >= job.max_attempts or job.status not in SENT:
+        move(job, "rejected" if failure.code == "admission_denied" and job.status == "pending" else "failed", failure)
+        return
+    move(job, "pending", failure)
+    seconds = 0 if at_once else min(_LONGEST_BACKOFF, 2.0 ** min(job.attempts - 1, 10)) * random.uniform(0.5, 1)
+    job.due, job.waiting = now_ms() + round(seconds * 1000), f"attempt {job.attempts} failed, and it will be retried"
+
+
+def lose(job: Job) -> None:
+    """Its gateway has died."""
+    if job.status == "in_flight":
+        message = "Its gateway stopped while it ran, and it may have been run and billed"
+        fail(job, Failure.of(CallError("outcome_unknown", message)), again=True, at_once=True)
+    else:
+        put_back(job)
+
+
+def retry(job: Job) -> None:
+    if job.status not in ("failed", "cancelled") or not job.lane:
+        what = job.status if job.lane else "the record of a call"
+        raise CallError("invalid_request", f"Job {job.id} is {what}; only a failed or cancelled job can be retried")
+    move(job, "pending")
+    job.attempts, job.due, job.error = 0, 0, None
+
+
+def collect(job: Job, keep_for: float) -> None:
+    if job.finished and not job.collected:
+        job.collected, job.kept_until = 1, now_ms() + round(keep_for * 1000)

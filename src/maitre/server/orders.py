@@ -1,0 +1,99 @@
+"""Reading the JSON that describes a job, or a request to explain."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+from msgspec import Raw
+
+from maitre.backends.credentials import Headers
+from maitre.core.errors import CallError, suggest
+from maitre.core.ids import new_id
+from maitre.core.jsontext import MALFORMED, decoded
+from maitre.core.labels import Labels, parse_labels, parse_name
+from maitre.dialects.requests import Body
+from maitre.dialects.routes import ROUTES
+from maitre.engine.request import Request
+from maitre.jobs.answers import validator
+from maitre.jobs.terms import Order
+from maitre.routing.terms import AGENT_TIER
+from maitre.server.control import checked
+from maitre.server.intake import given_labels
+from maitre.server.trust import Identity
+
+MOST_ORDERS = 100_000
+_OWN_FIELDS = ("endpoint", "body", "max_attempts", "schema", "workspace", "write", "key")
+_QUEUED = [path for path, route in ROUTES.items() if route.queued]
+_decode = msgspec.json.Decoder(list[dict[str, Raw]] | dict[str, Raw]).decode
+
+Fields = dict[str, Raw]
+
+
+def decode_orders(data: bytes) -> Fields | list[Fields]:
+    try:
+        given: Fields | list[Fields] = _decode(data)
+    except MALFORMED as error:
+        raise CallError("invalid_request", f'Send {{"endpoint", "body"}}, or a list of those: {error}') from None
+    if len(given) > MOST_ORDERS:
+        raise CallError("too_large", f"A list has at most {MOST_ORDERS:,} entries")
+    return given
+
+
+class Orders:
+    """The labels in the request's headers and path are the defaults of each order."""
+
+    def __init__(self, request: web.BaseRequest, identity: Identity) -> None:
+        self._identity = identity
+        self._defaults = given_labels(request)
+        self._headers: Headers = list(request.headers.items())
+        self._labels: dict[tuple[tuple[str, bytes], ...], Labels] = {}
+
+    def read(self, fields: Mapping[str, Raw], key: str | None = None) -> Order:
+        endpoint = decoded(fields["endpoint"]) if "endpoint" in fields else _QUEUED[0]
+        if endpoint not in _QUEUED:
+            raise CallError("invalid_request", f"endpoint: {suggest(str(endpoint), _QUEUED)}")
+        if "body" not in fields:
+            raise CallError("invalid_request", "A job needs a body: the request for its endpoint")
+        body = Body(ROUTES[endpoint], bytes(fields["body"]))
+        request = Request(new_id("call"), body, self._labels_of(fields), self._headers, [])
+        request.most_urgent = self._identity.most_urgent
+        own = {name: decoded(fields[name]) for name in _OWN_FIELDS[2:] if name in fields}
+        request.key = key if own.get("key") is None else checked(parse_name, own["key"])
+        if own.get("workspace") is not None or body.fields.model == AGENT_TIER:
+            self._identity.require_admin("Starting an agent in a workspace")
+            request.workspace, request.write = _folder(own.get("workspace")), own.get("write") is True
+        attempts = 3 if own.get("max_attempts") is None else own["max_attempts"]
+        if type(attempts) is not int or not 1 <= attempts <= 100:
+            raise CallError("invalid_request", "max_attempts is a whole number from 1 to 100")
+        if schema := None if own.get("schema") is None else msgspec.json.encode(own["schema"]):
+            validator(schema)
+        return Order(request, attempts, schema)
+
+    def _labels_of(self, fields: Mapping[str, Raw]) -> Labels:
+        given = tuple((name, bytes(raw)) for name, raw in fields.items() if name not in _OWN_FIELDS)
+        if given not in self._labels:
+            texts = dict(self._defaults)
+            for name, raw in given:
+                if name not in Labels.__struct_fields__:
+                    known = (*_OWN_FIELDS, *Labels.__struct_fields__)
+                    raise CallError("invalid_request", f"Unknown field {name[:40]!r}; {suggest(name, known)}")
+                if isinstance(value := decoded(raw), list | dict):
+                    raise CallError("invalid_request", f"Label {name}: expected text, a number, true or false")
+                if value is not None:
+                    texts[name] = value if isinstance(value, str) else raw.decode()
+            if not texts.get("role"):
+                texts["priority"] = texts.get("priority") or "background"
+            self._labels[given] = parse_labels(self._identity.over(texts))
+        return self._labels[given]
+
+
+def _folder(given: object) -> str:
+    if given is None:
+        return ""
+    if not isinstance(given, str) or not given.isprintable() or not given.startswith(("/", "~/")):
+        raise CallError("invalid_request", "workspace is the absolute path of a folder")
+    if not os.path.isdir(folder := os.path.realpath(Path(given).expanduser())):  # noqa: PTH112 (Path's raises on a name that is too long)
+        raise CallError("invalid_request", f"The workspace {given[:300]!r} is not a folder on the gateway's machine")
+    return folder

@@ -1,0 +1,160 @@
+"""The rows of jobs in queue.db, and the SQL for them."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from maitre.store.sql import AMONG, LOCKED, Connection, Many, is_shared, marks
+
+
+class Job(Struct, gc=False):
+    """In the order of its columns. Those from `fingerprint` on can change."""
+
+    id: str
+    caller: str
+    lane: str
+    key: str | None
+    requested_model: str
+    created: int
+    max_attempts: int
+    fingerprint: str | None = None
+    status: str = "pending"
+    owner: str = ""
+    attempts: int = 0
+    due: int = 0
+    waiting: str = ""
+    error: str | None = None
+    call: str = ""
+    provider: str = ""
+    model: str = ""
+    usd: int | None = None
+    finished: int | None = None
+    collected: int = 0
+    kept_until: int | None = None
+
+
+Stored = tuple[bytes, bytes]  # a job's terms and its body
+_FIXED = Job.__struct_fields__.index("fingerprint")
+_SAVE = f"UPDATE jobs SET {', '.join(f'{name} = ?' for name in Job.__struct_fields__[_FIXED:])} WHERE id = ?"
+_FREE = "jobs INDEXED BY jobs_free WHERE status = 'pending' AND owner = ''"
+
+
+def add(db: Connection, jobs: Sequence[Job], requests: Iterable[tuple[str, bytes, bytes]]) -> None:
+    """A job whose key is taken is left out, with its request."""
+    db.executemany(
+        f"INSERT INTO jobs VALUES ({marks(len(Job.__struct_fields__))}) ON CONFLICT DO NOTHING", map(astuple, jobs)
+    )
+    if any(job.key for job in jobs):
+        added = get(db, [job.id for job in jobs])
+        requests = [request for request in requests if request[0] in added]
+    db.executemany("INSERT INTO job_requests VALUES (?, ?, ?)", requests)
+
+
+def get(db: Connection, ids: Iterable[str], *, lock: bool = False) -> dict[str, Job]:
+    return _jobs(db, f"jobs WHERE id {AMONG} ORDER BY id {LOCKED if lock else ''}", Many(ids))
+
+
+def with_keys(db: Connection, caller: str, keys: Iterable[str]) -> dict[str, Job]:
+    found = _jobs(
+        db, f"jobs INDEXED BY jobs_key WHERE key IS NOT NULL AND caller = ? AND key {AMONG}", caller, Many(keys)
+    )
+    return {job.key or "": job for job in found.values()}
+
+
+def save(db: Connection, jobs: Iterable[Job]) -> None:
+    db.executemany(_SAVE, [(*astuple(job)[_FIXED:], job.id) for job in jobs])
+
+
+def requests(db: Connection, ids: Iterable[str]) -> dict[str, Stored]:
+    rows = db.execute(f"SELECT id, terms, body FROM job_requests WHERE id {AMONG}", (Many(ids),))
+    return {id: (terms, body) for id, terms, body in rows}
+
+
+def results(db: Connection, ids: Iterable[str]) -> dict[str, bytes]:
+    return dict(iter(db.execute(f"SELECT id, result FROM job_results WHERE id {AMONG}", (Many(ids),))))
+
+
+def result_sizes(db: Connection, ids: Iterable[str]) -> dict[str, int]:
+    return dict(iter(db.execute(f"SELECT id, length(result) FROM job_results WHERE id {AMONG}", (Many(ids),))))
+
+
+def add_results(db: Connection, found: Iterable[tuple[str, bytes]]) -> None:
+    db.executemany("INSERT INTO job_results VALUES (?, ?)", found)
+
+
+def lanes(db: Connection, most: int) -> list[str]:
+    """Those with free jobs, most urgent first, at one look into the index for each."""
+    query = f"""WITH RECURSIVE found (lane) AS (
+        SELECT min(lane) FROM {_FREE}
+        UNION ALL SELECT (SELECT min(lane) FROM {_FREE} AND lane > found.lane) FROM found WHERE found.lane IS NOT NULL)
+        SELECT lane FROM found WHERE lane IS NOT NULL LIMIT ?"""
+    return [lane for (lane,) in db.execute(query, (most,))]
+
+
+def free(db: Connection, lane: str, now: int, most: int, after: str = "", skip: int = 0, *, lock: bool) -> list[Job]:
+    """A lane's oldest jobs that nobody has claimed and that are due."""
+    if skip:
+        query = f"SELECT id FROM {_FREE} AND lane = ? AND due <= ? ORDER BY id LIMIT 1 OFFSET ?"
+        (after,) = db.execute(query, (lane, now, skip - 1)).fetchone() or ("~",)
+    locking = "/* postgres: FOR UPDATE SKIP LOCKED */" if lock else ""
+    query = f"{_FREE} AND lane = ? AND id > ? AND due <= ? ORDER BY id LIMIT ? {locking}"
+    return list(_jobs(db, query, lane, after, now, most).values())
+
+
+def count_free(db: Connection, lane: str, most: int) -> int:
+    query = f"SELECT count(*) FROM (SELECT id FROM {_FREE} AND lane = ? LIMIT ?) AS some_of_them"
+    return int(db.execute(query, (lane, most)).fetchone()[0])
+
+
+def leader(db: Connection, fingerprint: str) -> Job | None:
+    """A job that is done or claimed, and whose result others may share."""
+    if is_shared(db):
+        db.execute("SELECT pg_advisory_xact_lock(1)")  # or two gateways would each make one
+    alike = "fingerprint IS NOT NULL AND (status = 'done' OR owner != '') AND owner NOT LIKE 'job%'"
+    found = _jobs(db, f"jobs INDEXED BY jobs_alike WHERE {alike} AND fingerprint = ? LIMIT 1 {LOCKED}", fingerprint)
+    return next(iter(found.values()), None)
+
+
+def owners(db: Connection) -> set[str]:
+    return {owner for (owner,) in db.execute("SELECT DISTINCT owner FROM jobs INDEXED BY jobs_owned WHERE owner != ''")}
+
+
+def owned(db: Connection, by: Iterable[str]) -> list[str]:
+    query = f"SELECT id FROM jobs INDEXED BY jobs_owned WHERE owner != '' AND owner {AMONG}"
+    return [id for (id,) in db.execute(query, (Many(by),))]
+
+
+def free_followers(db: Connection, leaders: Iterable[str]) -> None:
+    query = f"UPDATE jobs INDEXED BY jobs_owned SET owner = '', waiting = '' WHERE owner != '' AND owner {AMONG}"
+    db.execute(query, (Many(leaders),))
+
+
+def counts(db: Connection, caller: str | None) -> dict[str, int]:
+    where, values = ("WHERE caller = ?", [caller]) if caller else ("", [])
+    return dict(iter(db.execute(f"SELECT status, count(*) FROM jobs {where} GROUP BY status", values)))
+
+
+def page(db: Connection, status: str | None, caller: str | None, before: str, most: int) -> list[Job]:
+    """Newest first."""
+    given = {name: value for name, value in (("status", status), ("caller", caller)) if value}
+    where = "".join(f" AND {name} = ?" for name in given)
+    query = f"jobs WHERE id IN (SELECT id FROM jobs WHERE id < ?{where} ORDER BY id DESC LIMIT ?) ORDER BY id DESC"
+    return list(_jobs(db, query, before, *given.values(), most).values())
+
+
+def expired(db: Connection, now: int, most: int, *, uncollected_too: bool) -> list[Job]:
+    query = (
+        f"jobs INDEXED BY jobs_kept WHERE kept_until IS NOT NULL AND kept_until < ? AND collected >= ? LIMIT ? {LOCKED}"
+    )
+    return list(_jobs(db, query, now, int(not uncollected_too), most).values())
+
+
+def remove(db: Connection, ids: Iterable[str]) -> None:
+    many = Many(ids)
+    for table in ("jobs", "job_requests", "job_results"):
+        db.execute(f"DELETE FROM {table} WHERE id {AMONG}", (many,))
+
+
+def _jobs(db: Connection, source: str, *values: object) -> dict[str, Job]:
+    return {row[0]: Job(*row) for row in db.execute(f"SELECT * FROM {source}", values)}
