@@ -11,7 +11,7 @@ from devtools.servers import MAITRE
 from tests.agent_zero import host
 from tests.agent_zero.host import HandledException, InterventionException
 from tests.harness import one_queue, until
-from tests.standin import CHAT, events, open_stream, overload_event, refusing, streaming
+from tests.standin import CHAT, events, hanging_mid_stream, open_stream, overload_event, refusing, streaming
 
 WARM = 'warm = true\nidle_yield = "10m"\nturn_grace = "10m"'
 
@@ -203,6 +203,12 @@ async def test_a_broken_stream_goes_on_where_it_stopped(agent_at, gateway, provi
         go_on.set()
         assert await call == "Hello there"
     assert (agent.chunks, len(provider.seen)) == (["Hello", " there"], 1)
+
+
+async def test_a_model_that_goes_on_after_a_tool_request_is_cut(agent_at, gateway, provider):
+    provider.usual = hanging_mid_stream
+    assert await agent_at(gateway.url).chat(stop_at="Hello") == "Hello"
+    await until(lambda: provider.seen[0].cut)
 
 
 async def test_an_agent_keeps_its_lease_for_a_turn_and_yields_to_its_own(agent_at, serve, provider):
