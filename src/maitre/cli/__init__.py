@@ -10,7 +10,7 @@ from maitre import __version__
 from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
-_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench")
+_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet")
 _GROUPS = ("spend", "budget", "keys", "service", "install")  # modules whose commands come after their name
 
 

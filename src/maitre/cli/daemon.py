@@ -10,6 +10,7 @@ import typer
 from maitre.cli.output import printable, warn
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, stamp
+from maitre.core.processes import identify
 
 app = typer.Typer()
 
@@ -21,25 +22,23 @@ def stop(now: Annotated[bool, typer.Option("--now", help="Cut the running calls.
 
 
 def stop_gateway(home: Home, *, now: bool = False) -> bool:
-    import psutil
-
     from maitre.client.daemon import Connection
 
     try:
         connection = Connection(home)
     except (ConnectionError, FileNotFoundError):
         return False
-    with contextlib.closing(connection), contextlib.suppress(ConnectionError, psutil.NoSuchProcess):
+    with contextlib.closing(connection), contextlib.suppress(ConnectionError):
         try:
             about = connection.ask(op="status")
         except TimeoutError:
             raise MaitreError(f"The gateway does not answer; its process id is in {home.address_file}") from None
-        process = psutil.Process(about["pid"])
+        process = identify(about["pid"])
         for _ in range((not about["stopping"]) + now):
             connection.ask(op="stop")
         if running := sum(holder.get("running", 0) for queue in about["queues"] for holder in queue["holders"]):
             warn(f"{'Cutting' if now else 'Waiting for'} running calls: {running}")
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        while process and process.lives():
             time.sleep(0.02)
     return True
 

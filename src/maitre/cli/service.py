@@ -2,8 +2,6 @@
 
 import os
 import plistlib
-import shutil
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +13,7 @@ from maitre.cli.daemon import stop_gateway
 from maitre.cli.output import warn
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, folder_variables
+from maitre.fleet.supervisors import VARIABLE, control
 
 app = typer.Typer(no_args_is_help=True, help="Start maitre at login, under systemd or launchd.")
 _COMMAND = (sys.executable, "-m", "maitre", "serve")
@@ -32,6 +31,7 @@ def systemd(environment: dict[str, str]) -> Unit:
     def quoted(word: str) -> str:
         return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("%", "%%") + '"'
 
+    environment = environment | {VARIABLE: "systemd:maitre.service"}
     lines = ["[Unit]", "Description=maitre: one queue for every LLM call", "", "[Service]"]
     lines.append("ExecStart=" + " ".join(map(quoted, _COMMAND)))
     lines += [f"Environment={quoted(f'{name}={value}')}" for name, value in environment.items()]
@@ -45,9 +45,9 @@ def systemd(environment: dict[str, str]) -> Unit:
         "",
     ]
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd" / "user"
-    control = ["systemctl", "--user"]
-    start = [[*control, "daemon-reload"], [*control, "enable", "--now", "maitre.service"]]
-    return Unit(folder / "maitre.service", "\n".join(lines), start, [*control, "disable", "--now", "maitre.service"])
+    manager = ["systemctl", "--user"]
+    start = [[*manager, "daemon-reload"], [*manager, "enable", "--now", "maitre.service"]]
+    return Unit(folder / "maitre.service", "\n".join(lines), start, [*manager, "disable", "--now", "maitre.service"])
 
 
 def launchd(environment: dict[str, str]) -> Unit:
@@ -102,7 +102,8 @@ def uninstall() -> None:
 
 def _supervise(command: list[str]) -> str | None:
     """Run the supervisor's command. Returns what went wrong, if anything did."""
-    if shutil.which(command[0]) is None:
-        return f"there is no {command[0]} on this machine"
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    return f"`{' '.join(command)}` says: {' '.join(done.stderr.split())}" if done.returncode else None
+    try:
+        control(command)
+    except MaitreError as error:
+        return str(error)
+    return None

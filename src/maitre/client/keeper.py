@@ -1,15 +1,13 @@
 """Keeping the daemon alive for a process that is about to become another program."""
 
-import contextlib
 import os
 import select
 import time
 from collections.abc import Callable
 
-import psutil
-
 from maitre.client.daemon import Connection
 from maitre.core.errors import MaitreError
+from maitre.core.processes import Identity, myself
 
 _LOOK_EVERY = 0.1
 
@@ -19,7 +17,7 @@ def leave_keeper(connection: Connection, reattach: Callable[[], Connection]) -> 
 
     So the command can replace this process, and has its signals, terminal and exit code to itself.
     """
-    watched = psutil.Process()
+    watched = myself()
     if child := os.fork():
         os.waitpid(child, 0)
         return
@@ -42,8 +40,8 @@ def _let_go_of_files(kept: int) -> None:
     os.closerange(kept + 1, 1024)
 
 
-def _keep(watched: psutil.Process, connection: Connection | None, reattach: Callable[[], Connection]) -> None:
-    while _lives(watched):
+def _keep(watched: Identity, connection: Connection | None, reattach: Callable[[], Connection]) -> None:
+    while watched.lives():
         if connection is None:
             try:
                 connection = reattach()
@@ -52,9 +50,3 @@ def _keep(watched: psutil.Process, connection: Connection | None, reattach: Call
         elif select.select([connection.socket], [], [], _LOOK_EVERY)[0]:  # it sends nothing unasked: it is gone
             connection.close()
             connection = None
-
-
-def _lives(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -41,6 +41,11 @@ class Config(Struct, frozen=True):
         written = self.file.server.log_file
         return _path(self.folder, written) if written else None
 
+    @property
+    def deploy_repo(self) -> Path | None:
+        deploy = self.file.deploy
+        return Path(os.path.realpath(_path(self.folder, deploy.repo))) if deploy else None
+
     def doubts(self) -> list[str]:
         """Names that are valid, but look like slips for a provider's."""
         unused = [name for name in self.file.queues if not self.queues[name].providers and name not in self.providers]

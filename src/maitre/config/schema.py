@@ -255,6 +255,19 @@ class HubTable(Struct, frozen=True):
     every: Annotated[float, period] = 60
 
 
+def _gate(value: object) -> tuple[str, ...]:
+    if isinstance(value, list) and value and all(isinstance(word, str) and "\0" not in word for word in value):
+        return tuple(value)
+    raise ValueError('expected a command as a list of words, such as ["make", "test"]')
+
+
+class Deploy(Struct, frozen=True):
+    repo: Annotated[str, text]
+    gate: Annotated[tuple[str, ...], _gate]
+    gate_timeout: Annotated[float, period] = 3600
+    restart_timeout: Annotated[float, period] = 60
+
+
 _queue = fields(parsers_of(QueueTable))
 _defaults = fields({name: parse for name, parse in parsers_of(QueueTable).items() if name != "match"})
 
@@ -276,4 +289,5 @@ class File(Struct, frozen=True):
     budgets: Annotated[tuple[Budget, ...], _budgets] = ()
     alerts: Annotated[Alerts, table(Alerts)] = Alerts()
     hub: Annotated[HubTable | None, table(HubTable)] = None
+    deploy: Annotated[Deploy | None, table(Deploy)] = None
     keys: Annotated[tuple[KeyTable, ...], list_of(table(KeyTable))] = ()

@@ -52,6 +52,14 @@ class Home:
         return self.state / "jobs-archive.jsonl"
 
     @property
+    def fleet_db(self) -> Path:
+        return self.state / "fleet.db"
+
+    @property
+    def deploy_lock_file(self) -> Path:
+        return self.state / "deploy.lock"
+
+    @property
     def socket(self) -> Path:
         return self.state / "maitre.sock"
 
