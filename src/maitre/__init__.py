@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from maitre.client.policy import State
     from maitre.client.slots import slot
     from maitre.client.transport import Transport
+    from maitre.fleet.member import exit_if_stale, register_process, should_respawn
 
 __version__ = "0.1.0"
 
@@ -45,9 +46,12 @@ __all__ = [
     "Transport",
     "UnreachableError",
     "__version__",
+    "exit_if_stale",
     "pool",
     "register_admission_hook",
     "register_cost_source",
+    "register_process",
+    "should_respawn",
     "slot",
 ]
 
@@ -56,6 +60,7 @@ _LAZY = {
     **dict.fromkeys(("AsyncClient", "AsyncJob", "Reply"), "client.asynchronous"),
     **dict.fromkeys(("Client", "Job"), "client.blocking"),
     **dict.fromkeys((name for name in __all__ if name.endswith("Error")), "client.errors"),
+    **dict.fromkeys(("exit_if_stale", "register_process", "should_respawn"), "fleet.member"),
     "State": "client.policy",
     "slot": "client.slots",
     "Transport": "client.transport",

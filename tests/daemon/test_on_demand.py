@@ -190,7 +190,7 @@ async def test_the_service_is_installed_and_removed(home):
 
 def test_the_launchd_job_keeps_odd_paths_as_text():
     job = plistlib.loads(launchd({"MAITRE_HOME": "/a <b> & c"}).text.encode())
-    assert (job["EnvironmentVariables"], job["ProgramArguments"][-1]) == ({"MAITRE_HOME": "/a <b> & c"}, "serve")
+    assert (job["EnvironmentVariables"]["MAITRE_HOME"], job["ProgramArguments"][-1]) == ("/a <b> & c", "serve")
 
 
 async def test_a_runs_leases_end_with_it_and_a_named_parent_yields_to_it(serve, provider):

@@ -51,6 +51,7 @@ def systemd(environment: dict[str, str]) -> Unit:
 
 
 def launchd(environment: dict[str, str]) -> Unit:
+    environment = environment | {VARIABLE: "launchd:maitre"}
     job: dict[str, object] = {"Label": "maitre", "ProgramArguments": _COMMAND, "EnvironmentVariables": environment}
     job |= {"RunAtLoad": True, "KeepAlive": {"SuccessfulExit": False}, "ExitTimeOut": 600}
     path, domain = Path.home() / "Library" / "LaunchAgents" / "maitre.plist", f"gui/{os.getuid()}"

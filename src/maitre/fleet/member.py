@@ -6,7 +6,6 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,9 +79,9 @@ def this_process(name: str, repo: Path | None, supervisor: str | None, version: 
     return Process(*myself(), round(started * 1000), _text(name), version, command, label, where, commit, dirty)
 
 
-def loads_from(repo: Path, also: Iterable[Path] = ()) -> bool:
+def loads_from(repo: Path) -> bool:
     """Whether Python looks for this process's code in that checkout."""
-    return any(checkout.top_of(Path(place)) == repo for place in (*sys.path, *also))
+    return any(checkout.top_of(Path(place)) == repo for place in sys.path)
 
 
 _member: Member | None = None

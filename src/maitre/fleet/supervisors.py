@@ -5,12 +5,10 @@ A label is `systemd:UNIT`, `systemd-system:UNIT` or `launchd:JOB`. Any other nam
 
 import contextlib
 import os
-import plistlib
 import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from xml.parsers.expat import ExpatError
 
 from maitre.core.errors import MaitreError
 
@@ -51,6 +49,9 @@ class Launchd:
     target: str
 
     def standing(self) -> Standing:
+        import plistlib
+        from xml.parsers.expat import ExpatError
+
         printed = control(["launchctl", "print", self.target], _ANSWER_WITHIN)
         said = dict(re.findall(r"^\t(pid|path) = (.+)$", printed, re.MULTILINE))
         try:

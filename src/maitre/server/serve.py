@@ -25,6 +25,8 @@ from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
 from maitre.engine.engine import Engine
 from maitre.jobs.office import Office
+from maitre.fleet.supervisors import own_label
+from maitre.fleet.watch import Watch
 from maitre.server.control import Control
 from maitre.server.door import door
 from maitre.server.gateway import Gateway
@@ -47,10 +49,13 @@ class AlreadyRunning(MaitreError):
 
 async def serve(home: Home, source: Source, *, on_demand: bool) -> None:
     reloader = Reloader(home, source, forgiving=on_demand)
-    with _only_gateway(home):
+    supervisor = None if on_demand else own_label()  # one started on demand could only have inherited it
+    with _only_gateway(home, wait=bool(supervisor)):
         trust = Trust(home, reloader.config.file)
         async with Engine(home, reloader.config) as engine:
-            await _Service(home, reloader, trust, engine, on_demand=on_demand).run()
+            service = _Service(home, reloader, trust, engine, on_demand=on_demand)
+            await service.run(supervisor)
+    service.watch.exit_if_respawning()
 
 
 class _Service:
@@ -58,6 +63,7 @@ class _Service:
         self._home, self._reloader, self._trust, self._engine = home, reloader, trust, engine
         self._on_demand = on_demand
         self._lifetime = Lifetime(lambda: reloader.config.file.server.idle_exit, on_demand=on_demand)
+        self.watch = Watch(self._lifetime.stop)
         self._control = Control(engine, trust, reloader)
         self._office = Office(engine, self._lifetime, home.archive_file)
         self._gateway = Gateway(self._office, trust, self._control, self._lifetime)
@@ -66,11 +72,11 @@ class _Service:
         Jobs(self._office, self._gateway.bodies, self._control)
         Routing(engine, self._gateway.bodies, self._control)
 
-    async def run(self) -> None:
+    async def run(self, supervisor: str | None) -> None:
         lifetime, home = self._lifetime, self._home
         hangs_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # as under nohup
         for number in (signal.SIGTERM, signal.SIGINT, *hangs_up):
-            asyncio.get_running_loop().add_signal_handler(number, lifetime.stop)
+            asyncio.get_running_loop().add_signal_handler(number, self.watch.signalled)
         _raise_file_limit()
         async with contextlib.AsyncExitStack() as stack:
             self._url = await self._listen(stack)
@@ -84,7 +90,9 @@ class _Service:
             _tune_collector()
             async with asyncio.TaskGroup() as group:
                 reloading = group.create_task(self._reloader.follow(self._apply))
+                watching = group.create_task(self.watch.run(home, self._reloader.config.deploy_repo, supervisor))
                 await lifetime.stopping.wait()
+                watching.cancel()
                 reloading.cancel()
             self._engine.drain()
             if not lifetime.drained.is_set():
@@ -145,12 +153,16 @@ class _Service:
 
 
 @contextlib.contextmanager
-def _only_gateway(home: Home) -> Iterator[None]:
+def _only_gateway(home: Home, *, wait: bool) -> Iterator[None]:
+    """A service waits its turn: a client may have started a gateway while the service was restarting."""
     lock = FileLock(home.lock_file, blocking=False)
     try:
         lock.acquire()
     except Timeout:
-        raise AlreadyRunning(f"maitre is already running on {home.state}; `maitre status` shows it") from None
+        if not wait:
+            raise AlreadyRunning(f"maitre is already running on {home.state}; `maitre status` shows it") from None
+        log.warning("Waiting for the gateway that is running on %s to stop", home.state)
+        lock.acquire(blocking=True)
     try:
         yield
     finally:

@@ -35,8 +35,9 @@ def add(db: Connection, process: Process) -> None:
 def prune(db: Connection) -> list[Process]:
     """Drop the rows of processes that have ended. Returns the others, oldest first."""
     living = []
-    for *row, dirty in list(db.execute("SELECT * FROM processes ORDER BY started, pid")):
-        if (process := Process(*[*row, bool(dirty)])).lives():
+    for row in list(db.execute("SELECT * FROM processes ORDER BY started, pid")):
+        process = structs.replace(Process(*row), dirty=bool(row[-1]))
+        if process.lives():
             living.append(process)
         else:
             db.execute("DELETE FROM processes WHERE pid = ?", (process.pid,))
