@@ -24,9 +24,9 @@ from maitre.config.source import Source
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
 from maitre.engine.engine import Engine
-from maitre.jobs.office import Office
 from maitre.fleet.supervisors import own_label
 from maitre.fleet.watch import Watch
+from maitre.jobs.office import Office
 from maitre.server.control import Control
 from maitre.server.door import door
 from maitre.server.gateway import Gateway
