@@ -82,12 +82,16 @@ async def test_an_answer_that_does_not_fit_the_schema_goes_to_the_tiers_next_mod
     small.usual, large.usual = saying('{"n": "one"}'), saying('```json\n{"n": 1}\n```')
     providers = f'[providers.a]\nbase_url = "{small.url}"\n[providers.b]\nbase_url = "{large.url}"\n'
     gateway = await serve(providers + '[tiers]\nlocal_fast = ["a/small", "b/large"]\n')
-    done = await ended(gateway, await submit(gateway, job(body={"model": "tier:local_fast"}, schema=SCHEMA, intent="n")))
+    done = await ended(
+        gateway, await submit(gateway, job(body={"model": "tier:local_fast"}, schema=SCHEMA, intent="n"))
+    )
     assert (done["status"], done["model"], done["attempts"]) == ("done", "large", 1)
     verdicts = (await gateway.admin("GET", "/maitre/verdicts")).json["verdicts"]
     assert {v["model"]: (v["good"], v["verdicts"]) for v in verdicts} == {"small": (0, 1), "large": (1, 1)}
     failed = await ended(gateway, await submit(gateway, job(body={"model": "small"}, schema=SCHEMA, max_attempts=2)))
-    assert (failed["attempts"], failed["error"]["code"]) == (2, "invalid_answer") and "$.n" in failed["error"]["message"]
+    assert (failed["attempts"], failed["error"]["code"]) == (2, "invalid_answer") and "$.n" in failed["error"][
+        "message"
+    ]
     assert len(await entries(gateway)) == 4
 
 

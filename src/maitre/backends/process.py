@@ -53,7 +53,8 @@ async def run_process(
                 process.stdin.close()
             said = bytearray()
             while not (enough and enough(bytes(said))) and (chunk := await process.stdout.read(2**20)):
-                if len(said := said + chunk) > MOST_OUTPUT:
+                said += chunk
+                if len(said) > MOST_OUTPUT:
                     raise CallError("upstream_unreachable", "The agent printed more than 32 MB", final=True)
             if enough is None:
                 await process.wait()

@@ -11,7 +11,7 @@ from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
 _MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet")
-_GROUPS = ("spend", "budget", "keys", "service", "install")  # modules whose commands come after their name
+_GROUPS = ("spend", "budget", "keys", "service", "db", "install")  # modules whose commands come after their name
 
 
 def _version(asked: bool) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+from filelock import FileLock
 
 from maitre.core.patterns import as_glob
 from maitre.store.sql import Connection, Many, Pattern, StoreError
@@ -33,11 +34,10 @@ class Sqlite:
             with contextlib.suppress(FileExistsError):  # closing a file that is open elsewhere would drop its locks
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
             self._connection = sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
-            if not path.stat().st_size:
-                self._connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            self._connection.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216"
-            )
+            self._connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216")
+            if self._connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+                with FileLock(path.parent / "new-database.lock"):  # SQLite does not wait for the lock that this takes
+                    self._connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
 
     def transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
         connection = self._connection

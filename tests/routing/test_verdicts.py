@@ -1,0 +1,17 @@
+import contextlib
+
+from maitre.store import routing as sql
+from maitre.store.database import Database
+
+SUBJECT = ("sum", "api", "mini", "")
+
+
+def test_old_verdicts_age_out(home, database_url):
+    def tallies(db):
+        verdicts = [sql.Verdict(str(n), n, *SUBJECT, "caller", int(n < 100), 2, 1) for n in range(150)]
+        sql.add_verdicts(db, verdicts + verdicts[-5:])
+        found = [sql.tally(db, SUBJECT, now) for now in (0, sql.VERDICTS_LAST_MS + 139)]
+        return [(tally.good, tally.count, tally.input) for tally in found]
+
+    with contextlib.closing(Database(home / "spend.db", database_url)) as database:
+        assert database.write_now(tallies) == [(50, 100, 200), (0, 10, 20)]
