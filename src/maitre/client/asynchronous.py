@@ -23,6 +23,7 @@ from maitre.core.loose import table
 from maitre.dialects.replies import Part, Reading
 from maitre.dialects.streams import NDJSON, Splitter
 from maitre.dialects.text import reply_text
+from maitre.dialects.usage import read_usage
 
 CHAT = "/v1/chat/completions"
 Json = Mapping[str, Any]
@@ -164,16 +165,19 @@ class AsyncClient:
         **labels: Label,
     ) -> dict[str, Any]:
         """Have the best ready plan's agent do a task in a folder. The result has `answer`, `usage` and `plan`."""
-        body = {"model": model or "best-plan", "messages": [{"role": "user", "content": task}]}
-        fields = {"body": body, "workspace": str(Path(workspace).expanduser().absolute()), "write": write}
-        job = await self._submit(fields, labels)
+        body = {"model": model or "best-plan", "max_tokens": 16384, "messages": [{"role": "user", "content": task}]}
+        fields = {"endpoint": "/v1/messages", "body": body, "max_attempts": 1}  # the dialect of plans' endpoints
+        folder = str(Path(workspace).expanduser().absolute())
+        job = await self._submit(fields | {"workspace": folder, "write": write}, labels)
         try:
             reply = await job.result(timeout)
         except BaseException:
             await self._wire.ask(self._request("DELETE", f"/maitre/jobs/{job.id}", None, {}))
             raise
         served = {"plan": reply.headers["x-maitre-provider"], "model": reply.get("model")}
-        return {"answer": reply.text, "usage": reply.get("usage"), **served, "job": job.id}
+        used = read_usage(table(reply.get("usage")))
+        usage = {"input_tokens": used.input, "output_tokens": used.output} if used and used.input else None
+        return {"answer": reply.text, "usage": usage, **served, "job": job.id}
 
     async def _submit(self, fields: dict[str, Any], labels: Mapping[str, Label]) -> "AsyncJob":
         given = {name: value for name, value in fields.items() if value is not None}

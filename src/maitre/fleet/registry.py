@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from filelock import FileLock
-
 from maitre.core.clock import now_ms, time_of
 from maitre.core.home import Home
 from maitre.store import fleet as store
@@ -64,7 +62,5 @@ def promote(home: Home, passed: Green) -> None:
 @contextlib.contextmanager
 def _opened(home: Home) -> Iterator[Database]:
     """Never kept open: it would leave threads in a user's program, which may fork."""
-    with FileLock(f"{home.fleet_db}.lock", timeout=10):  # of two that set up a new file, SQLite refuses one at once
-        database = Database(home.fleet_db)
-    with contextlib.closing(database):
+    with contextlib.closing(Database(home.fleet_db)) as database:
         yield database
