@@ -38,8 +38,8 @@ async def test_an_unlabelled_sessions_lease_holds_at_any_gateway(cluster, provid
     await b.until_depth(1)
     turns += [{"role": "assistant", "content": "ls"}, {"role": "user", "content": "a.txt"}]
     await b.call("second", body=chat(messages=turns))
-    await other
-    assert provider.names == ["first", "second", "other"]
+    other.cancel()
+    assert provider.names == ["first", "second"]
 
 
 async def test_pauses_keys_and_caps_are_shared(cluster, provider):

@@ -26,7 +26,7 @@ def parse(text):
         ("[defaults]\nlimits = [{ request = 1, per = 1 }]", "defaults.limits[0].request: unknown key"),
         ("[defaults]\nlimits = [{ requests = 1 }]", "defaults.limits[0].per: is required"),
         ("[defaults]\nlimits = [{ per = 1 }]", "defaults.limits[0]: set requests or tokens"),
-        ("[providers.a]", "providers.a.base_url: is required"),
+        ("[providers.a]", "providers.a: one of base_url, cli and command is required"),
         ("[providers.a]\nbase_url = 'http://host:port'", "providers.a.base_url"),
         (LOCAL + "[queues.gpu]\nmatch = ['locl']", "queues.gpu.match: there is no provider 'locl'; did you mean"),
         (LOCAL + "[queues.local]\n[queues.gpu]\nmatch = ['local']", "already matched by queue 'local'"),
