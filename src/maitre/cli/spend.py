@@ -18,13 +18,19 @@ app.command()(reconcile)
 Pattern = Annotated[str | None, typer.Option(metavar="PATTERN")]
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=10_000, help="How many of the latest.")]
 _FIGURES = ("real_usd", "subscription_value_usd", "savings_usd", "estimated_usd", "uncertain_usd", "calls", "unpriced")
+_COMPONENTS = {"metered_usd": "metered", "plan_fees_usd": "plan fees"}
+_SAVINGS = {"cache_savings_usd": "cache", "batch_savings_usd": "batch", "dedup_savings_usd": "dedup"}
+_COUNTERFACTUAL = "counterfactual_savings_usd"
+_EARNED = {True: "yes", False: "no", None: "unknown"}
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 
 
 @app.callback(invoke_without_command=True)
 def spend(
     context: typer.Context,
-    by: Annotated[str, typer.Option(help="Any of caller, project, session, intent, provider, model, day.")] = "caller",
+    by: Annotated[
+        str, typer.Option(help="Any of caller, project, session, intent, provider, model, requested_model, route, day.")
+    ] = "caller",
     since: Annotated[str | None, typer.Option(help="A day, a time, 7d, 2h, today or month. Default: ever.")] = None,
     until: Annotated[str | None, typer.Option(help="The last day.")] = None,
     caller: Pattern = None,
@@ -33,11 +39,12 @@ def spend(
     intent: Pattern = None,
     provider: Pattern = None,
     model: Pattern = None,
+    route: Pattern = None,
     as_json: JsonFlag = False,
     limit: Annotated[int | None, typer.Option(min=1, help="The most rows. Default: 1,000; for CSV 100,000.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the rows as CSV.")] = False,
 ) -> None:
-    """Show what was spent, and the state of each budget."""
+    """Show what was spent and saved, whether each plan earned its fee, and the state of each budget."""
     if context.invoked_subcommand:
         if by != "caller" or any(value for name, value in context.params.items() if name != "by"):
             raise MaitreError(f"Put the options after `{context.invoked_subcommand}`")
@@ -45,7 +52,7 @@ def spend(
     if as_json and as_csv:
         raise MaitreError("Choose --json or --csv")
     limit = limit or (100_000 if as_csv else None)
-    who = {"caller": caller, "project": project, "session": session, "intent": intent}
+    who = {"caller": caller, "project": project, "session": session, "intent": intent, "route": route}
     report = fetch("spend", by=by, since=since, until=until, provider=provider, model=model, limit=limit, **who)
     if as_json:
         print_json(report)
@@ -106,6 +113,8 @@ def _print_report(report: dict[str, Any]) -> None:
     rows = [[*(row[name] for name in by), *cells(row)] for row in report["rows"]]
     rows.append(["total", *[""] * (len(by) - 1), *cells(report)])
     print_table([*map(str.upper, by), "CALLS", "INPUT", "OUTPUT", "REAL", "PLAN VALUE", "SAVINGS"], rows)
+    if float(report["plan_fees_usd"]):
+        print(f"Real dollars: {_parts(report, _COMPONENTS)}.")
     notes = {
         "estimated_usd": "of that is estimated, for replies that gave no token counts",
         "uncertain_usd": "of that is uncertain, for calls that may or may not have run",
@@ -114,13 +123,32 @@ def _print_report(report: dict[str, Any]) -> None:
     for name, note in notes.items():
         if float(report[name]):
             print(f"{dollars(report[name])} {note}.")
+    if float(report["savings_usd"]):
+        print(f"Savings: {_parts(report, _SAVINGS)}.")
+    if float(report[_COUNTERFACTUAL]):
+        amount = dollars(report[_COUNTERFACTUAL])
+        print(f"Not in the savings: {amount} by best-value, a counterfactual, as the dearer model never ran.")
     if report["unpriced"]:
         print(f"{report['unpriced']:,} calls have no known price; add their models to [prices].")
     if report["flagged"]:
         print(f"{report['flagged']:,} entries are flagged; `maitre spend entries` lists the latest.")
-    if report["budgets"]:
-        print()
-        print_budgets(report["budgets"])
+    for name, show in (("plans", _print_plans), ("budgets", print_budgets)):
+        if report[name]:
+            print()
+            show(report[name])
+
+
+def _parts(report: dict[str, Any], parts: dict[str, str]) -> str:
+    return ", ".join(f"{dollars(report[name])} {word}" for name, word in parts.items())
+
+
+def _print_plans(plans: list[dict[str, Any]]) -> None:
+    def cells(plan: dict[str, Any]) -> tuple[str, ...]:
+        value = dollars(plan["subscription_value_usd"]) + (" + unpriced" if plan["unpriced"] else "")
+        return plan["provider"], f"{plan['calls']:,}", dollars(plan["fee_usd"]), value, _EARNED[plan["earned"]]
+
+    print_table(("PLAN", "CALLS", "FEES", "VALUE", "EARNED ITS FEE"), map(cells, plans))
+    print("Plans are judged on whole months and all callers, by their tokens at API prices.")
 
 
 def _print_csv(report: dict[str, Any]) -> None:
@@ -129,6 +157,7 @@ def _print_csv(report: dict[str, Any]) -> None:
         return "'" + name if name and name.lstrip()[:1] in tuple("=+-@") else name or ""
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*report["by"], *_FIGURES, *_TOKENS])
+    figures = (*_FIGURES, *_TOKENS, *_COMPONENTS, *_SAVINGS, _COUNTERFACTUAL)
+    writer.writerow([*report["by"], *figures])
     for row in report["rows"]:
-        writer.writerow([*(text(row[name]) for name in report["by"]), *(row[name] for name in _FIGURES + _TOKENS)])
+        writer.writerow([*(text(row[name]) for name in report["by"]), *(row[name] for name in figures)])

@@ -5,7 +5,8 @@ from urllib.parse import quote
 
 import typer
 
-from maitre.cli.output import JsonFlag, connect, print_json, print_table, printable, priority_name
+from maitre.cli.output import JsonFlag, connect, dollars, print_json, print_table, printable, priority_name
+from maitre.core.errors import MaitreError
 from maitre.core.units import show_duration
 
 app = typer.Typer()
@@ -15,8 +16,13 @@ _SHOWN = 30
 
 @app.command()
 def status(as_json: JsonFlag = False) -> None:
-    """Show who holds each slot and who waits."""
-    state = connect().call("GET", "/maitre/status")
+    """Show who holds each slot and who waits, the state of each plan, and how many jobs there are."""
+    api = connect()
+    state = api.call("GET", "/maitre/status")
+    try:
+        state["jobs"] = api.call("GET", "/maitre/jobs?limit=1")["counts"]
+    except MaitreError as error:  # the queues are worth seeing most when the store is down
+        state["jobs"], state["problems"] = None, [*state["problems"], f"The jobs cannot be counted: {error}"]
     if as_json:
         print_json(state)
         return
@@ -28,6 +34,10 @@ def status(as_json: JsonFlag = False) -> None:
         print("No queues: no provider is configured.")
     for queue in state["queues"]:
         _print_queue(queue)
+    for plan in state["plans"]:
+        _print_plan(plan)
+    if counts := [f"{count:,} {status}" for status, count in (state["jobs"] or {}).items() if count]:
+        _print_facts("jobs", counts)
 
 
 @app.command()
@@ -69,7 +79,7 @@ def _print_queue(queue: dict[str, Any]) -> None:
         facts.append("swapping caches")
     if queue["cache_hit_rate"] is not None:
         facts.append(f"cache hits {queue['cache_hit_rate']:.0%}")
-    typer.echo(f"{typer.style(printable(queue['name']), bold=True)}: {', '.join(facts)}")
+    _print_facts(queue["name"], facts)
     if queue["note"]:
         print(f"  ({queue['note']})")
     rows = [_row("running" if held["running"] else "holding", held, held["held_s"]) for held in queue["holders"]]
@@ -78,6 +88,21 @@ def _print_queue(queue: dict[str, Any]) -> None:
         print_table(("", "SESSION", "CALLER", "PRIORITY", "GROUP", "MODEL", "FOR"), rows, "  ")
     if len(queue["waiting"]) > _SHOWN:
         print(f"  and {len(queue['waiting']) - _SHOWN} more; --json lists them all")
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    facts = [plan["state"]]
+    if plan["used"] is not None:
+        facts.append(f"{plan['used']:.0%} used")
+    if plan["resets"]:
+        facts.append(f"resets {plan['resets'][:16].replace('T', ' ')} UTC")
+    if float(plan["fee_usd"]):
+        facts.append(f"{dollars(plan['fee_usd'])} a month")
+    _print_facts(f"plan {plan['provider']}", facts)
+
+
+def _print_facts(name: str, facts: list[str]) -> None:
+    typer.echo(f"{typer.style(printable(name), bold=True)}: {', '.join(facts)}")
 
 
 def _row(state: str, entry: dict[str, Any], seconds: float) -> tuple[object, ...]:

@@ -104,11 +104,11 @@ def model_key(name: str) -> str:
 
 
 def compare(export: Export, ledger_rows: Iterable[dict[str, Any]], tolerance: int) -> dict[str, Any]:
-    """`ledger_rows` are those of a report by day and model. Models that cost nothing are not the provider's."""
+    """`ledger_rows` are those of a report by day and model. Free models and plans' fees are in no export."""
     ours: Sums = defaultdict(Counter)
     for row in ledger_rows:
         key = row["day"], model_key(row["model"] or "") if export.by_model else ""
-        if (usd := int(Decimal(row["real_usd"]) * DOLLAR)) or row["unpriced"] or (key[1] and key in export.sums):
+        if (usd := int(Decimal(row["metered_usd"]) * DOLLAR)) or row["unpriced"] or (key[1] and key in export.sums):
             ours[key].update(usd=usd, output=row["output_tokens"])
 
     def side_by_side(mine: Counter[str], theirs: Counter[str]) -> dict[str, Any]:

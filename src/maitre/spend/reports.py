@@ -1,6 +1,7 @@
 """Spend, budgets and ledger entries as the API gives them. Amounts are decimal text."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from datetime import date, datetime
 from typing import Any
@@ -76,7 +77,27 @@ def spend(db: Connection, selection: Selection, by: tuple[str, ...], limit: int)
     complete = len(rows) <= limit
     rows = sorted(rows[:limit], key=lambda row: row.get("day", ""))
     total = sql.sums(db, selection, ())[0] | {"held": sql.held(db, selection)}
-    return _shown(total) | {"by": by, "rows": [_shown(row) for row in rows], "complete": complete}
+    listed = {"by": by, "rows": [_shown(row) for row in rows], "complete": complete}
+    return _shown(total) | listed | {"plans": _plans(db, selection) if selection.caller is None else []}
+
+
+def _plans(db: Connection, selection: Selection) -> list[dict[str, Any]]:
+    """Whether each earned its fee. A fee buys a month for everyone, so whole months and all callers count."""
+    providers = {name: pattern for name, pattern in selection.patterns.items() if name == "provider"}
+    months = Selection(providers, selection.first_day[:7], selection.last_day[:7])
+    models: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for row in sql.sums(db, months, ("provider", "model"), sql.MOST_ROWS):
+        models[row["provider"]].append(row)
+    plans = []
+    for provider, rows in sorted(models.items()):
+        fee, value = (sum(row[name] for row in rows) for name in ("fee", "subscription_value"))
+        if fee or value:
+            served = [row for row in rows if row["subscription_value"] or (row["input"] and not row["usd"])]
+            unvalued = sum(row["calls"] for row in served if not row["subscription_value"])
+            plan = {"provider": provider, "fee_usd": usd_text(fee), "subscription_value_usd": usd_text(value)}
+            counts = {"calls": sum(row["calls"] for row in served), "unpriced": unvalued}
+            plans.append(plan | counts | {"earned": None if unvalued and value < fee else value >= fee})
+    return plans
 
 
 def entry(row: Entry) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def sums(db: Connection, selection: Selection, by: tuple[str, ...], limit: int =
     else:
         source, measures = f"ledger WHERE {where}", list(MEASURES.values())
     columns = [*by, *(f"coalesce(sum({measure}), 0)" for measure in measures)]
-    order = ["day DESC"] * ("day" in by) + [f"{len(by) + 2} DESC", f"{len(by) + 1} DESC", *by]
+    usd, fee, value = (measures[list(MEASURES).index(name)] for name in ("usd", "fee", "subscription_value"))
+    order = ["day DESC"] * ("day" in by) + [f"sum({usd} + {fee}) DESC", f"sum({value}) DESC", *by]
     grouping = f"GROUP BY {', '.join(by)} ORDER BY {', '.join(order)} LIMIT {limit}" if by else ""
     rows = db.execute(f"SELECT {', '.join(columns)} FROM {source} {grouping}", values)
     return [dict(zip((*by, *MEASURES), row, strict=True)) for row in rows]
