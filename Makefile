@@ -21,6 +21,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.proxy $(ARGS)
 	$(BIN)/python -m benchmarks.scheduler
 	$(BIN)/python -m benchmarks.ledger
+	$(BIN)/python -m benchmarks.replay
 
 bench-warmth: $(READY)
 	$(BIN)/python -m benchmarks.warmth $(ARGS)
