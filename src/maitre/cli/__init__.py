@@ -10,7 +10,7 @@ from maitre import __version__
 from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
-_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet")
+_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet", "route", "delegate")
 _GROUPS = ("spend", "budget", "keys", "service", "db", "install")  # modules whose commands come after their name
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from maitre.cli.output import Caller, JsonFlag, Priority, begin, print_json, printable
+from maitre.cli.output import Caller, JsonFlag, Priority, begin, print_json, printable, said
 from maitre.core.errors import MaitreError
 from maitre.core.labels import path_prefix
 
@@ -29,9 +29,7 @@ def ask(
     """Send one chat message through the queue, and print the answer."""
     from maitre.client.api import Api
 
-    words = prompt or ([] if sys.stdin.isatty() else ["-"])
-    said = b" ".join(sys.stdin.buffer.read() if word == "-" else os.fsencode(word) for word in words)
-    text, system = said.decode(errors="replace"), system and os.fsencode(system).decode(errors="replace")
+    text, system = said(prompt), system and os.fsencode(system).decode(errors="replace")
     if not text.strip():
         raise MaitreError("Give a prompt, as an argument or on standard input")
     run = begin("cli:ask", caller=caller, priority=priority)

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -56,6 +58,13 @@ def fetch(path: str, **query: object) -> Any:
         return api.call(
             "GET", f"/maitre/{path}?{urlencode({name: v for name, v in query.items() if v}, errors='replace')}"
         )
+
+
+def said(words: list[str] | None) -> str:
+    """A command's words as one text. A `-`, or no words at all, stands for standard input."""
+    words = words or ([] if sys.stdin.isatty() else ["-"])
+    data = b" ".join(sys.stdin.buffer.read() if word == "-" else os.fsencode(word) for word in words)
+    return data.decode(errors="replace")
 
 
 def dollars(text: str | None) -> str:

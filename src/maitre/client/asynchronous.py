@@ -14,7 +14,7 @@ import msgspec
 
 from maitre.client.errors import DeadlineError, ProviderError, RequestError, error_for
 from maitre.client.options import Label, Options, label_headers
-from maitre.client.policy import BACKOFF, DEADLINE, Policy
+from maitre.client.policy import BACKOFF, DEADLINE, Policy, State
 from maitre.client.sending import Sending, Wire
 from maitre.client.target import Target
 from maitre.client.waiting import OnState, Wait
@@ -28,6 +28,7 @@ from maitre.dialects.usage import read_usage
 CHAT = "/v1/chat/completions"
 Json = Mapping[str, Any]
 _LONGEST_POLL = 25  # seconds; below the usual proxy's patience
+_WATCHED_POLL = 1
 
 
 class Reply(dict[str, Any]):
@@ -214,6 +215,7 @@ class AsyncJob:
     def __init__(self, client: AsyncClient, id: str) -> None:
         self.id = id
         self._ask = client._control
+        self._options = client._options
         self._path = f"/maitre/jobs/{quote(id, safe='')}"
 
     async def status(self) -> str:
@@ -223,11 +225,12 @@ class AsyncJob:
         await self._ask("DELETE", self._path)
 
     async def result(self, timeout: float | None = None) -> Reply:
-        """The reply, once there is one. After a timeout, the job goes on."""
-        began = time.monotonic()
+        """The reply, once there is one. After a timeout, the job goes on. `on_state` hears why it waits."""
+        began, wait = time.monotonic(), self._options.wait()
+        poll = _WATCHED_POLL if wait.watched else _LONGEST_POLL
         while True:
-            left = _LONGEST_POLL if timeout is None else max(0, began + timeout - time.monotonic())
-            job = await self._ask("GET", f"{self._path}?wait={min(left, _LONGEST_POLL):.3f}")
+            left = poll if timeout is None else max(0, began + timeout - time.monotonic())
+            job = await self._ask("GET", f"{self._path}?wait={min(left, poll):.3f}")
             if job["status"] == "done":
                 reply = Reply(table(job["result"]))
                 served = {"x-maitre-provider": job["provider"] or "", "x-maitre-model": job["model"] or ""}
@@ -238,6 +241,9 @@ class AsyncJob:
             if timeout is not None and time.monotonic() >= began + timeout:
                 why = f" ({job['waiting']})" if job["waiting"] else ""
                 raise DeadlineError(f"Job {self.id} is still {job['status']}{why}", "deadline")
+            wait.tell(
+                State("running") if job["status"] == "in_flight" else State("queued", reason=job["waiting"] or "")
+            )
 
 
 def _failure(job: dict[str, Any]) -> Exception:
