@@ -83,7 +83,12 @@ async def test_a_plan_that_hits_its_cap_is_marked_and_its_work_moves_on(serve, p
 
 @pytest.mark.parametrize(
     ("path", "effort"),
-    [(CHAT, {"reasoning_effort": "low"}), (RESPONSES, {"reasoning": {"effort": "low"}}), (MESSAGES, {"output_config": {"effort": "low"}}), (OLLAMA, {"think": "low"})],
+    [
+        (CHAT, {"reasoning_effort": "low"}),
+        (RESPONSES, {"reasoning": {"effort": "low"}}),
+        (MESSAGES, {"output_config": {"effort": "low"}}),
+        (OLLAMA, {"think": "low"}),
+    ],
 )
 async def test_best_value_follows_the_verdicts(serve, pair, path, effort):
     gateway = await serve(config(pair, rest='default_model = "a/big"'))
