@@ -10,8 +10,8 @@ from maitre import __version__
 from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
-_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet", "route", "delegate")
-_GROUPS = ("spend", "budget", "keys", "service", "db", "install")  # modules whose commands come after their name
+_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet", "sync", "route", "delegate")
+_GROUPS = ("spend", "budget", "keys", "service", "db", "install", "hub")  # modules whose commands come after their name
 
 
 def _version(asked: bool) -> None:

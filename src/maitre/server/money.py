@@ -85,8 +85,8 @@ class Money:
     async def _states(self, caller: str | None) -> list[dict[str, Any]]:
         budgets, configured = list(self._ledger.budgets.all), list(self._treasury.configured.values())
         states = await self._ledger.read(lambda db: reports.budget_states(db, budgets, caller, now_ms()))
-        names = {budget.name for budget in configured}
-        return [state | {"source": "config" if state["name"] in names else "api"} for state in states]
+        sources = {budget.name: "config" for budget in configured} | {b.name: "hub" for b in self._treasury.imposed}
+        return [state | {"source": sources.get(state["name"], "api")} for state in states]
 
 
 def _cost(given: object) -> Cost:

@@ -36,6 +36,7 @@ from maitre.server.lifetime import Lifetime
 from maitre.server.money import Money
 from maitre.server.reloader import Reloader
 from maitre.server.routing import Routing
+from maitre.server.sync import Sync
 from maitre.server.trust import Trust
 
 _READ_BUFFER = 2**20
@@ -71,6 +72,7 @@ class _Service:
         Money(engine.treasury, self._control)
         Jobs(self._office, self._gateway.bodies, self._control)
         Routing(engine, self._gateway.bodies, self._control)
+        self._sync = Sync(home, engine, reloader, self._control)
 
     async def run(self, supervisor: str | None) -> None:
         lifetime, home = self._lifetime, self._home
@@ -79,6 +81,7 @@ class _Service:
             asyncio.get_running_loop().add_signal_handler(number, self.watch.signalled)
         _raise_file_limit()
         async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self._sync.running())
             self._url = await self._listen(stack)
             self._engine.backends.door = functools.partial(door, self._engine, self._trust, self._url)
             await stack.enter_async_context(self._office.running())
@@ -124,6 +127,7 @@ class _Service:
     def _apply(self, config: Config) -> None:
         self._trust.configure(config.file)
         self._engine.configure(config)
+        self._sync.reloaded()
         for doubt in config.doubts():
             log.warning("%s", doubt)
 

@@ -139,3 +139,10 @@ CREATE TABLE verdicts (
     output INTEGER NOT NULL
 ) WITHOUT ROWID;
 CREATE INDEX verdicts_by_subject ON verdicts (intent, provider, model, effort, at);
+
+-- What a hub knows this ledger by, whichever gateway sends it. At most one row, made at the first sync.
+CREATE TABLE identity (
+    one INTEGER PRIMARY KEY,
+    id TEXT NOT NULL,
+    base INTEGER NOT NULL  -- added to an entry's number to make a version; it rises if the ledger is restored
+);

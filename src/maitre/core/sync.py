@@ -1,0 +1,120 @@
+"""What a gateway and a hub say to each other. A `Report`'s fields are the allow-list: nothing else leaves a gateway."""
+
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from maitre.core.money import DOLLAR
+
+MOST_LINES = 2000  # in one report, and so in one day
+MOST_LISTED = 200  # queues, plans and processes
+JOIN = "/join/"  # in an invitation, between the hub's address and the token
+CAP_SCOPES = ("project", "provider", "model")
+
+Text = Annotated[str, Meta(max_length=256, pattern=r"^[^\x00-\x1f\x7f-\x9f]*\Z")]
+Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,32}\Z")]
+Amount = Annotated[str, Meta(pattern=r"^-?[0-9]{1,7}(\.[0-9]{1,9})?\Z")]
+Count = Annotated[int, Meta(ge=-(10**15), le=10**15)]
+Version = Annotated[int, Meta(ge=0, le=10**15)]
+Date = Annotated[str, Meta(pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}\Z")]
+
+
+def amount_of(text: str) -> int:
+    """Unlike `parse_usd`, it may be negative, as savings can be."""
+    return int(Decimal(text) * DOLLAR)
+
+
+class Line(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A day's calls that were routed alike."""
+
+    project: Text = ""
+    provider: Text = ""
+    model: Text = ""
+    requested_model: Text = ""
+    route: Text = ""
+    plan_fees_usd: Amount = "0.00"
+    metered_usd: Amount = "0.00"
+    subscription_value_usd: Amount = "0.00"
+    savings_usd: Amount = "0.00"
+    counterfactual_savings_usd: Amount = "0.00"
+    calls: Count = 0
+    unpriced: Count = 0
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+
+
+LINE_NAMES, LINE_MEASURES = Line.__struct_fields__[:5], Line.__struct_fields__[5:]
+
+
+class Day(Struct, frozen=True):
+    """The whole of a day so far. It replaces any lower version of that day, so a repeat adds nothing."""
+
+    day: Date
+    version: Version
+    lines: Annotated[list[Line], Meta(max_length=MOST_LINES)]
+
+    def __post_init__(self) -> None:
+        date.fromisoformat(self.day)
+
+
+class Plan(Struct, frozen=True):
+    provider: Text
+    state: Text
+    used: float | None = None  # the share of its quota
+
+
+class Process(Struct, frozen=True):
+    commit: Text | None = None
+    version: Text | None = None
+    state: Text | None = None
+
+
+class Status(Struct, frozen=True):
+    version: Text
+    name: Text | None = None
+    serving: bool = False
+    running: Count = 0
+    waiting: Count = 0
+    problems: Count = 0
+    plans: Annotated[list[Plan], Meta(max_length=MOST_LISTED)] = []
+    green: Text | None = None
+    processes: Annotated[list[Process], Meta(max_length=MOST_LISTED)] = []
+
+
+class Report(Struct, frozen=True):
+    schema_version: Literal[1]
+    gateway: Id
+    ledger: Id
+    at: Version  # epoch milliseconds
+    status: Status
+    after: Version  # it has every day whose version is above this, up to the highest that it has
+    days: Annotated[list[Day], Meta(max_length=MOST_LINES)]
+
+
+class Receipt(Struct, frozen=True):
+    through: Version  # the hub has every version up to this one
+
+
+class Cap(Struct, frozen=True):
+    """A cap as one gateway must apply it."""
+
+    name: Text
+    usd: str
+    per: Literal["day", "month", "total"]
+    mode: Literal["enforced", "advisory"]
+    member: Text | None  # None: the whole organisation shares it
+    project: Text
+    provider: Text
+    model: Text
+    period: str  # what the days start with that the next two amounts are of
+    spent_usd: str
+    spent_elsewhere_usd: str  # in other ledgers than the one that asked
+
+
+class Policy(Struct, frozen=True):
+    organisation: Text
+    member: Text | None
+    caps: list[Cap]
+    prices_version: str  # it changes when `/v1/prices` does

@@ -1,0 +1,1 @@
+"""The organisation's server: spend, caps and the model catalog."""

@@ -1,0 +1,115 @@
+"""The hub's API. A handler runs in one transaction, in which it has only its token's organisation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from maitre.config.tables import Mistake, boolean, fields
+from maitre.core.clock import now_ms, time_of
+from maitre.core.errors import CallError
+from maitre.core.labels import parse_name
+from maitre.core.sync import Policy, Receipt, Report
+from maitre.hub import caps, catalog, spend, tokens
+from maitre.store import hub as sql
+from maitre.store import hub_reports
+from maitre.store.hub import Tenant, Token
+from maitre.store.hub_ingest import ingest
+
+_DECODER = msgspec.json.Decoder(float_hook=Decimal)
+
+
+@dataclass(frozen=True)
+class Asked:
+    tenant: Tenant
+    token: Token
+    name: str  # the end of the path, where the route has one
+    query: Mapping[str, str]
+    body: bytes
+
+    def json(self) -> object:
+        return _DECODER.decode(self.body)
+
+
+Handler = Callable[[Asked], object]  # a ValueError is the client's mistake
+
+
+def _sync(asked: Asked) -> object:
+    return Receipt(ingest(asked.tenant, asked.token.member, msgspec.json.decode(asked.body, type=Report), now_ms()))
+
+
+def _policy(asked: Asked) -> object:
+    token, member = asked.token, parse_name(asked.query["member"]) if "member" in asked.query else None
+    if token.role == "ingest":
+        if member not in (None, token.member):
+            raise CallError("forbidden", "Another member's policy needs an admin token")
+        member = token.member
+    effective = caps.effective(asked.tenant, member, asked.query.get("ledger"))
+    return Policy(token.org, member, effective, catalog.prices_version(asked.tenant))
+
+
+def _prices(asked: Asked) -> object:
+    listed = [] if asked.query.get("own") == "true" else catalog.rows(asked.tenant.db)
+    return {"schema_version": 1, "models": catalog.own_prices(asked.tenant) + listed}
+
+
+def _gateways(asked: Asked) -> object:
+    def shown(id: str, member: str, seen: int, status: str) -> dict[str, Any]:
+        freshness = {"seen": time_of(seen), "age_s": max(0, now_ms() - seen) // 1000}
+        return {"id": id, "member": member, **freshness, **msgspec.json.decode(status)}
+
+    return {"gateways": [shown(*row) for row in hub_reports.gateways(asked.tenant)]}
+
+
+def _forget_gateway(asked: Asked) -> object:
+    hub_reports.forget_gateway(asked.tenant, asked.name)
+    return {"id": asked.name, "removed": True}
+
+
+def _invite(asked: Asked) -> object:
+    if "member" not in (given := fields({"member": tokens.parse_member, "admin": boolean})(asked.json())):
+        raise Mistake("is required", "member")
+    return tokens.invite(asked.tenant, given["member"], admin=given.get("admin", False))
+
+
+def _setter(kind: str, parse: Callable[[Tenant, object], dict[str, Any]]) -> Handler:
+    def handle(asked: Asked) -> object:
+        sql.set_rule(asked.tenant, kind, asked.name, definition := parse(asked.tenant, asked.json()))
+        return {"name": asked.name} | definition
+
+    return handle
+
+
+def _remover(kind: str) -> Handler:
+    def handle(asked: Asked) -> object:
+        sql.remove_rule(asked.tenant, kind, asked.name)
+        return {"name": asked.name, "removed": True}
+
+    return handle
+
+
+def _tokens(found: list[Token]) -> object:
+    return {"tokens": [*map(tokens.shown, found)]}
+
+
+# The role that each needs (None: either), and its handler.
+ROUTES: dict[str, tuple[str | None, Handler]] = {
+    "POST /v1/sync": ("ingest", _sync),
+    "GET /v1/policy": (None, _policy),
+    "GET /v1/prices": (None, _prices),
+    "PUT /v1/prices/{name}": ("admin", _setter("price", catalog.parse_own_price)),
+    "DELETE /v1/prices/{name}": ("admin", _remover("price")),
+    "GET /v1/spend": ("admin", lambda asked: spend.report(asked.tenant, *spend.parse_span(asked.query))),
+    "GET /v1/caps": ("admin", lambda asked: {"caps": caps.states(asked.tenant)}),
+    "PUT /v1/caps/{name}": ("admin", _setter("cap", caps.parse_cap)),
+    "DELETE /v1/caps/{name}": ("admin", _remover("cap")),
+    "GET /v1/plans": ("admin", lambda asked: {"plans": spend.plans(asked.tenant)}),
+    "PUT /v1/plans/{name}": ("admin", _setter("plan", lambda _, value: fields({"each": boolean})(value))),
+    "GET /v1/gateways": ("admin", _gateways),
+    "DELETE /v1/gateways/{name}": ("admin", _forget_gateway),
+    "GET /v1/tokens": ("admin", lambda asked: _tokens(sql.tokens(asked.tenant))),
+    "POST /v1/tokens": ("admin", _invite),
+    "DELETE /v1/tokens/{name}": ("admin", lambda asked: _tokens(sql.revoke_tokens(asked.tenant, asked.name))),
+}

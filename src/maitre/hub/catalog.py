@@ -1,0 +1,96 @@
+"""The model catalog: ingesting a published file, and an organisation's own prices over it."""
+
+import asyncio
+import logging
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from maitre.config.tables import at
+from maitre.core.clock import time_of
+from maitre.core.errors import MaitreError
+from maitre.core.labels import parse_name
+from maitre.spend.published import Catalog, parse_price, shown_price
+from maitre.store import hub as sql
+from maitre.store.database import Database
+from maitre.store.hub import Tenant
+from maitre.store.keys import digest
+from maitre.store.sql import Connection
+from maitre.web.fetch import read_at_most
+
+_MOST_BYTES = 16 * 2**20
+_FETCH_WITHIN, _RETRY_AFTER = 60, 300
+
+log = logging.getLogger("maitre")
+
+
+async def follow(database: Database, source: str, every: float) -> None:
+    while True:
+        try:
+            rows = await asyncio.to_thread(_parse, await _read(source))
+            if changed := await database.write(lambda db: sql.merge_catalog(db, rows)):  # noqa: B023 (awaited here)
+                log.info("The catalog took %d of the file's %d rows", changed, len(rows))
+        except (MaitreError, ValueError, RecursionError, OSError, aiohttp.ClientError) as error:
+            log.warning("The catalog is kept as it is, as its file cannot be used: %s", str(error) or "no answer")
+            await asyncio.sleep(min(every, _RETRY_AFTER))
+        else:
+            await asyncio.sleep(every)
+
+
+def rows(db: Connection) -> list[dict[str, Any]]:
+    return [
+        {"provider": provider, "model": model, "price": msgspec.Raw(price), "as_of": as_of, "ingested_at": time_of(at)}
+        for provider, model, price, as_of, at in sql.catalog(db)
+    ]
+
+
+def own_prices(tenant: Tenant) -> list[dict[str, Any]]:
+    """The longest pattern comes first, and so wins."""
+    rules = sql.rules(tenant, "price")
+    return [{"provider": None, "model": name, **rules[name]} for name in sorted(rules, key=len, reverse=True)]
+
+
+def prices_version(tenant: Tenant) -> str:
+    return digest(repr((sql.setting(tenant.db, "catalog"), own_prices(tenant))))[:16]
+
+
+def parse_own_price(_: Tenant, value: object) -> dict[str, Any]:
+    as_of = value.pop("as_of", None) if isinstance(value, dict) else None
+    return {"price": shown_price(parse_price(value)), "as_of": at("as_of", _past, as_of or datetime.now(UTC).date())}
+
+
+async def _read(source: str) -> bytes:
+    if source.startswith(("http://", "https://")):
+        timeout = aiohttp.ClientTimeout(_FETCH_WITHIN)
+        async with aiohttp.ClientSession(timeout=timeout) as session, session.get(source) as response:
+            if response.status != 200:
+                raise ValueError(f"its server answered {response.status}")
+            return await read_at_most(response, _MOST_BYTES)
+    if Path(source).stat().st_size > _MOST_BYTES:
+        raise ValueError(f"it is larger than {_MOST_BYTES // 2**20} MB")
+    return await asyncio.to_thread(Path(source).read_bytes)
+
+
+def _parse(content: bytes) -> list[tuple[str, str, str, str]]:
+    """One bad row makes a bad file."""
+    found = {}
+    for row in msgspec.json.decode(content, type=Catalog).models:
+        try:
+            key = at("provider", parse_name, row.provider), at("model", parse_name, row.model)
+            if key in found:
+                raise ValueError("is listed twice")
+            price = msgspec.json.encode(shown_price(parse_price(row.price)), order="sorted").decode()
+            found[key] = (*key, price, at("as_of", _past, row.as_of))
+        except ValueError as error:
+            raise ValueError(f"{row.provider}/{row.model}: {error}") from None
+    return list(found.values())
+
+
+def _past(value: object) -> str:
+    """A row from the future would keep out every true one."""
+    if (day := date.fromisoformat(str(value))) > datetime.now(UTC).date() + timedelta(1):
+        raise ValueError(f"{day} is in the future")
+    return str(day)

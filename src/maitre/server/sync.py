@@ -1,0 +1,135 @@
+"""Sync inside a gateway: in the background while `[hub]` is configured, and when `maitre sync` asks."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aiohttp import web
+
+from maitre.core.clock import day_of, now_ms
+from maitre.core.errors import CallError, MaitreError
+from maitre.core.home import Home
+from maitre.core.sync import Cap
+from maitre.engine.engine import Engine
+from maitre.server.control import Control
+from maitre.server.reloader import Reloader
+from maitre.server.syncer import NO_HUB, PREFIX, Syncer, budget_of, prices_of
+from maitre.server.trust import Identity
+from maitre.store.sql import StoreError
+from maitre.store.sync import keep_alerts
+
+_DAY = 86_400
+_LAST_CHANCE = 2  # seconds at shutdown
+
+log = logging.getLogger("maitre")
+
+
+class Sync:
+    def __init__(self, home: Home, engine: Engine, reloader: Reloader, control: Control) -> None:
+        self._engine, self._reloader, self._control = engine, reloader, control
+        self._syncer = Syncer(home, engine.treasury.ledger.database)
+        self._turn = asyncio.Lock()
+        self._reloaded = asyncio.Event()
+        self._failing = False
+        self._limits: dict[str, str] = {}  # of the caps in force, by budget
+        self._priced: object = None
+        self._prices: dict[str, Any] = {}
+        control.add("GET /maitre/sync", self._preview)
+        control.add("POST /maitre/sync", self._run_now)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The last policy is in force before the first call. The last calls are sent at the end, if that is quick."""
+        await self._impose()
+        following = asyncio.create_task(self._follow())
+        try:
+            yield
+        finally:
+            following.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await following
+        if self._reloader.config.file.hub:
+            with contextlib.suppress(MaitreError, TimeoutError):
+                await asyncio.wait_for(self._run(), _LAST_CHANCE)
+
+    def reloaded(self) -> None:
+        self._reloaded.set()
+
+    async def _follow(self) -> None:
+        while True:
+            self._reloaded.clear()
+            async with self._turn:
+                await self._impose()
+            if hub := self._reloader.config.file.hub:
+                with contextlib.suppress(MaitreError):  # it is logged
+                    await self._run()
+            pause = min(hub.every, _DAY - time.time() % _DAY) if hub else None  # a new day frees what others spent
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._reloaded.wait(), pause)
+
+    async def _run(self) -> dict[str, Any]:
+        async with self._turn:
+            try:
+                summary = await self._syncer.run(self._reloader.config, await self._status())
+            except MaitreError as error:
+                if not self._failing:
+                    log.warning("%s. Sync will go on trying, and the hub's last policy holds", error)
+                self._failing = True
+                await self._impose()
+                raise
+            if self._failing:
+                log.info("Sync works again, and nothing was lost")
+            self._failing = False
+            await self._impose()
+            return summary
+
+    async def _status(self) -> dict[str, Any]:
+        await self._engine.treasury.ledger.flush()
+        queues = self._engine.status(None)
+        return {
+            "serving": not self._engine.closing,
+            "running": sum(len(queue["holders"]) for queue in queues),
+            "waiting": sum(queue["depth"] for queue in queues),
+            "problems": len(self._control.problems()) + bool(self._reloader.error),
+        }
+
+    async def _impose(self) -> None:
+        config, state, treasury = self._reloader.config, self._syncer.state, self._engine.treasury
+        if not (config.file.hub and state.policy):
+            if treasury.imposed or self._priced:
+                self._priced = None
+                treasury.impose((), {})
+            return
+        if (priced := (state.policy.prices_version, config.providers)) != self._priced:
+            self._prices, self._priced = await prices_of(state, config), priced
+        await self._carry_alerts(state.policy.caps)
+        treasury.impose(tuple(budget_of(cap, day_of(now_ms())) for cap in state.policy.caps), self._prices)
+
+    async def _carry_alerts(self, caps: list[Cap]) -> None:
+        treasury = self._engine.treasury
+        shares = {budget.name: budget.usd for budget in treasury.imposed}
+        for cap in caps:
+            new = budget_of(cap, day_of(now_ms()))
+            if self._limits.get(new.name) == cap.usd and shares.get(new.name, new.usd) != new.usd:
+                carry = functools.partial(keep_alerts, budget=new.name, before=shares[new.name], after=new.usd)
+                with contextlib.suppress(StoreError):  # at worst a warning is repeated; the cap must not wait
+                    await treasury.ledger.database.write(carry)
+        self._limits = {PREFIX + cap.name: cap.usd for cap in caps}
+
+    async def _preview(self, _: web.BaseRequest, identity: Identity) -> object:
+        identity.require_admin("Seeing what a sync sends")
+        async with self._turn:
+            return await self._syncer.preview(self._reloader.config, await self._status())
+
+    async def _run_now(self, _: web.BaseRequest, identity: Identity) -> object:
+        identity.require_admin("A sync")
+        if not self._reloader.config.file.hub:
+            raise CallError("not_found", NO_HUB)
+        try:
+            return await self._run()
+        except MaitreError as error:
+            raise CallError("upstream_unreachable", str(error)) from None

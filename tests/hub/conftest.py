@@ -1,0 +1,112 @@
+import asyncio
+import contextlib
+import json
+import os
+from urllib.parse import urlsplit
+
+import aiohttp
+import pytest
+
+from devtools import Unavailable
+from devtools.browser import chromium, strict_page
+from devtools.hub import hub_at
+from devtools.processes import scratch_folder, stop
+from maitre.core.clock import day_of, now_ms
+from tests.harness import Answer, command
+from tests.standin import answering
+
+
+class Hub:
+    """A real hub process, with the organisation `acme`."""
+
+    def __init__(self, http, stack, database, args):
+        self.http, self._stack, self.database, self._args = http, stack, database, args
+        self.home, self.url = stack.enter_context(scratch_folder()), ""
+
+    async def start(self):
+        server = hub_at(self.home, *self._args, database=self.database, port=urlsplit(self.url).port or 0)
+        server = await asyncio.to_thread(self._stack.enter_context, server)
+        self.url, self.process, self.output = server.url, server.process, server.output
+
+    async def stop(self):
+        await asyncio.to_thread(stop, self.process)
+
+    async def command(self, *args):
+        return await command(self.home, "hub", *args, MAITRE_HUB_DATABASE=self.database or "")
+
+    async def init(self, name):
+        return json.loads((await self.command("init", name, "--json")).stdout)["token"]
+
+    async def request(self, method, path, token, body=None, **options):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        async with self.http.request(method, self.url + path, json=body, headers=headers, **options) as response:
+            return Answer(response.status, response.headers, await response.read())
+
+    async def ask(self, method, path, body=None, token=None):
+        """As acme's admin. It must succeed."""
+        answer = await self.request(method, path, token or self.token, body)
+        assert answer.status == 200, answer.raw
+        return answer.json
+
+    async def invite(self, member, token=None):
+        return await self.ask("POST", "/v1/tokens", {"member": member}, token)
+
+    async def join(self, gateway, member):
+        done = await gateway.command("sync", "--join", (await self.invite(member))["url"])
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+async def start_hub():
+    with contextlib.ExitStack() as stack:
+        async with aiohttp.ClientSession() as http:
+            hubs = []
+
+            async def start(*args, database=None):
+                hubs.append(hub := Hub(http, stack, database, args))
+                hub.token, _ = await asyncio.gather(hub.init("acme"), hub.start())
+                return hub
+
+            yield start
+        assert not [hub.output() for hub in hubs if "Traceback" in hub.output()]
+
+
+@pytest.fixture
+async def hub(start_hub):
+    return await start_hub()
+
+
+@pytest.fixture
+def provider(provider):
+    """It uses the whole of a dime's output."""
+    provider.usual = answering(output=100)
+    return provider
+
+
+@pytest.fixture
+async def page():
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            browser = await stack.enter_async_context(chromium())
+        except Unavailable as error:
+            if os.environ.get("CI") == "true":
+                raise
+            pytest.skip(str(error))
+        yield await stack.enter_async_context(strict_page(browser))
+
+
+def days_ago(days):
+    return day_of(now_ms() - days * 86_400_000)
+
+
+def report(*days, ledger="a" * 32, after=0, at=1, **status):
+    """Each day is its date, its version, and its lines."""
+    days = [{"day": day, "version": version, "lines": lines} for day, version, *lines in days]
+    about = {"schema_version": 1, "gateway": ledger[:12], "ledger": ledger, "at": at}
+    return about | {"status": {"version": "1.0"} | status, "after": after, "days": days}
+
+
+async def sync(gateway):
+    answer = await gateway.admin("POST", "/maitre/sync")
+    assert answer.status == 200, answer.raw
+    return answer.json
