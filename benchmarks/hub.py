@@ -1,6 +1,5 @@
 """The hub's page in a real browser, over a year of made-up spend from a hundred gateways."""
 
-import argparse
 import asyncio
 import contextlib
 import random
@@ -106,15 +105,16 @@ async def _measure(url: str, token: str, real: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--postgres", action="store_true", help="instead of SQLite")
-    with contextlib.ExitStack() as stack:
-        url = stack.enter_context(postgres()).database() if parser.parse_args().postgres else None
-        home = stack.enter_context(scratch_folder())
-        token, real = fill(home, url)
-        print(f"| {GATEWAYS} gateways, {DAYS} days, {LINES} lines a day | ms | Under {TARGET_MS} ms |")
-        print("| --- | --- | --- |")
-        asyncio.run(_measure(stack.enter_context(hub_at(home, database=url)).url, token, real))
+    with postgres() as server:
+        for name, url in {"SQLite": None, "PostgreSQL": server.database()}.items():
+            with scratch_folder() as home:
+                token, real = fill(home, url)
+                print(
+                    f"\n| {name}: {GATEWAYS} gateways, {DAYS} days, {LINES} lines a day | ms | Under {TARGET_MS} ms |"
+                )
+                print("| --- | --- | --- |")
+                with hub_at(home, database=url) as hub:
+                    asyncio.run(_measure(hub.url, token, real))
 
 
 if __name__ == "__main__":

@@ -65,8 +65,12 @@ class Sync:
             async with self._turn:
                 await self._impose()
             if hub := self._reloader.config.file.hub:
-                with contextlib.suppress(MaitreError):  # it is logged
+                try:
                     await self._run()
+                except MaitreError:
+                    pass  # it is logged, once for each outage
+                except Exception:  # a bug must not end sync unseen, and with it every later cap
+                    log.exception("Sync failed")
             pause = min(hub.every, _DAY - time.time() % _DAY) if hub else None  # a new day frees what others spent
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._reloaded.wait(), pause)

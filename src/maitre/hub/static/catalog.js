@@ -1,7 +1,7 @@
 // The public list of prices.
 
 import { card, el, empty, fill, note, request, table } from "./dom.js";
-import { count, moment, plural } from "./format.js";
+import { count, plural } from "./format.js";
 import { priceColumns } from "./prices.js";
 
 const MOST_SHOWN = 200;
@@ -9,7 +9,7 @@ const main = document.querySelector("main");
 const columns = [
   ["Model", (row) => [row.model, note(row.provider)]],
   ...priceColumns,
-  ["Ingested", (row) => moment(row.ingested_at), "number"],
+  ["Ingested", (row) => row.ingested_at.slice(0, 10), "number"],
 ];
 
 function show(models) {

@@ -21,10 +21,10 @@ async function invite({ member, role }) {
 
 export async function members() {
   const { tokens } = await api("GET", "tokens");
-  const roles = [["ingest", "Ingest: for gateways"], ["admin", "Admin: for this page"]];
+  const roles = [["ingest", "Ingest"], ["admin", "Admin"]];
   const fields = form("Invite", invite, input("Name", "member", { required: true }), select("Role", "role", roles));
   return [
-    card("Invite a member", fields, note("An ingest token sends a member's spend, and reads their caps and the prices.")),
+    card("Invite a member", fields, note("An ingest token is for a member's gateways. An admin token opens this page.")),
     card("Tokens", table(columns, tokens)),
   ];
 }
