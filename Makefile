@@ -22,6 +22,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.scheduler
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.hub
 
 bench-warmth: $(READY)
 	$(BIN)/python -m benchmarks.warmth $(ARGS)
