@@ -142,13 +142,28 @@ async def test_gateways_that_share_a_ledger_count_once(hub, serve, provider, pos
     assert len((await hub.ask("GET", "/v1/gateways"))["gateways"]) == 2
 
 
+async def test_two_members_on_one_shed_plan_pay_one_fee_and_show_its_value(hub, serve, provider):
+    config = metered(provider.url, None, provider="plan = { fee_usd = 20, shed = true }")
+    for member, gateway in zip("ab", await asyncio.gather(serve(config), serve(config)), strict=True):
+        assert await statuses(gateway, 1) == [200]
+        await hub.join(gateway, member)
+    total = await hub.ask("GET", "/v1/spend")
+    assert (total["real_usd"], total["subscription_value_usd"]) == ("20.00", "0.20")
+    (decision,) = (await hub.ask("GET", "/v1/spend?by=decision"))["rows"]
+    assert (decision["route"], decision["calls"]) == ((await gateway.call()).headers["x-maitre-route"], 2)
+    for seen in (await hub.ask("GET", "/v1/gateways"))["gateways"]:
+        assert seen["plans"] == [{"provider": "local", "state": "shed", "used": None}]
+
+
 async def test_no_marker_leaves_and_a_dry_run_shows_exactly_what_does(hub, serve, provider, tmp_path):
     (folder := tmp_path / "MARKER-folder").mkdir()
     (folder / "key").write_text("sk-MARKER-provider")
     (program := folder / "MARKER-program").write_text(f"#!{sys.executable}\n{PROGRAM}")
     program.chmod(0o700)
     keys = f'api_key_file = "{folder}/key"'
-    gateway = await serve(metered(provider.url, None, provider=keys, rest=f'[server]\nlog_file = "{folder}/log"'))
+    (folder / "c.toml").write_text(metered(provider.url, None, provider=keys))
+    gateway = await serve(None, "--config", str(folder / "c.toml"))
+    (gateway.home / "maitre.toml").symlink_to(folder / "c.toml")
 
     async def reply(_, seen):
         return web.json_response(whole(seen.path) | {"choices": [{"message": {"content": "MARKER-reply"}}]})
@@ -162,6 +177,7 @@ async def test_no_marker_leaves_and_a_dry_run_shows_exactly_what_does(hub, serve
         await gateway.call(body=dime(model=f"{folder}/model.gguf"), project=str(folder))
         assert "MARKER-reply" in (await gateway.command("run", "--", program, json.dumps(prompt))).stdout
         assert "MARKER-program" in json.dumps((await gateway.admin("GET", "/maitre/ledger")).json)
+        assert "MARKER-folder" in (await gateway.command("fleet", "--json")).stdout
 
         before = len(wire.seen)
         (shown,) = json.loads((await gateway.command("sync", "--dry-run")).stdout)
@@ -169,6 +185,7 @@ async def test_no_marker_leaves_and_a_dry_run_shows_exactly_what_does(hub, serve
         await sync(gateway)
         assert wire.reports[-1] == shown | {"at": wire.reports[-1]["at"]}
     assert {line.get("project") for line in shown["days"][0]["lines"]} == {"site", WITHHELD, None}
+    assert [sorted(process) for process in shown["status"]["processes"]] == [["commit", "state", "version"]]
     sent = " ".join(wire.seen)
     for private in ("MARKER", str(gateway.home), (gateway.home / "admin.token").read_text().strip(), provider.url):
         assert private not in sent
@@ -199,8 +216,9 @@ async def test_a_shared_cap_counts_what_others_spent_and_holds_while_the_hub_is_
     assert await statuses(second, 1) == [200]
 
 
-async def test_a_shrinking_share_does_not_repeat_a_warning(hub, serve, provider):
-    first, second = await asyncio.gather(*(serve(metered(provider.url, None)) for _ in "ab"))
+async def test_a_shrinking_share_does_not_repeat_a_warning(hub, serve, provider, database_url):
+    server = f'[server]\ndatabase = "{database_url}"' if database_url else ""
+    first, second = await asyncio.gather(*(serve(metered(provider.url, None, rest=rest)) for rest in (server, "")))
     await hub.ask("PUT", "/v1/caps/hint", {"usd": "0.3", "mode": "advisory"})
     await asyncio.gather(hub.join(first, "a"), hub.join(second, "b"))
     await statuses(first, 3)
@@ -230,6 +248,7 @@ async def test_sync_runs_by_itself_only_while_it_is_configured(hub, serve, provi
     assert (seen["member"], seen["name"], seen["serving"]) == ("a", "ci", True)
     await hub.ask("DELETE", "/v1/tokens/a")
     await until(lambda: "revoked" in gateway.output())
+    assert any("revoked" in problem for problem in (await gateway.status())["problems"])
     assert await gives(402)
     await gateway.save_config("# It has left.\n" + config)
     await until(lambda: gives(200))

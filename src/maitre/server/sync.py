@@ -17,6 +17,7 @@ from maitre.core.sync import Cap
 from maitre.engine.engine import Engine
 from maitre.server.control import Control
 from maitre.server.reloader import Reloader
+from maitre.server.sync_reports import plans
 from maitre.server.syncer import NO_HUB, PREFIX, Syncer, budget_of, prices_of
 from maitre.server.trust import Identity
 from maitre.store.sql import StoreError
@@ -34,10 +35,11 @@ class Sync:
         self._syncer = Syncer(home, engine.treasury.ledger.database)
         self._turn = asyncio.Lock()
         self._reloaded = asyncio.Event()
-        self._failing = False
+        self._failure: str | None = None
         self._limits: dict[str, str] = {}  # of the caps in force, by budget
         self._priced: object = None
         self._prices: dict[str, Any] = {}
+        control.watched.append(self._problems)
         control.add("GET /maitre/sync", self._preview)
         control.add("POST /maitre/sync", self._run_now)
 
@@ -58,6 +60,9 @@ class Sync:
 
     def reloaded(self) -> None:
         self._reloaded.set()
+
+    def _problems(self) -> list[str]:
+        return [self._failure] if self._failure and self._reloader.config.file.hub else []
 
     async def _follow(self) -> None:
         while True:
@@ -80,14 +85,14 @@ class Sync:
             try:
                 summary = await self._syncer.run(self._reloader.config, await self._status())
             except MaitreError as error:
-                if not self._failing:
+                if not self._failure:
                     log.warning("%s. Sync will go on trying, and the hub's last policy holds", error)
-                self._failing = True
+                self._failure = str(error)
                 await self._impose()
                 raise
-            if self._failing:
+            if self._failure:
                 log.info("Sync works again, and nothing was lost")
-            self._failing = False
+            self._failure = None
             await self._impose()
             return summary
 
@@ -98,7 +103,8 @@ class Sync:
             "serving": not self._engine.closing,
             "running": sum(len(queue["holders"]) for queue in queues),
             "waiting": sum(queue["depth"] for queue in queues),
-            "problems": len(self._control.problems()) + bool(self._reloader.error),
+            "problems": len(self._control.problems()) - len(self._problems()) + bool(self._reloader.error),
+            "plans": plans(self._engine.plans.status()),
         }
 
     async def _impose(self) -> None:

@@ -20,8 +20,9 @@ from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
 from maitre.core.money import parse_usd
 from maitre.core.sync import Cap, Policy, Receipt, Report, Status
+from maitre.fleet.registry import snapshot
 from maitre.server.hub_link import Link
-from maitre.server.sync_reports import batches
+from maitre.server.sync_reports import batches, processes
 from maitre.store import sync as sql
 from maitre.store.database import Database
 
@@ -80,6 +81,7 @@ class Syncer:
         after = self.state.through
         ledger, base = await self._database.write(functools.partial(sql.identity, through=after))
         numbers, rows = await self._database.read(functools.partial(sql.changed_days, after=after - base))
+        status = status | await asyncio.to_thread(self._fleet)
         about = Status(__version__, config.file.hub.name if config.file.hub else None, **status)
         reports = []
         for days in await asyncio.to_thread(batches, {day: base + number for day, number in numbers.items()}, rows):
@@ -104,6 +106,15 @@ class Syncer:
         policy = await self._fetch_policy(link, reports[0].ledger, config)
         summary = {"hub": link.url, "organisation": policy.organisation, "member": policy.member}
         return summary | {"days": len(days), "caps": msgspec.to_builtins(policy.caps)}
+
+    def _fleet(self) -> dict[str, Any]:
+        """Spend and caps do not wait for a fleet that cannot be read."""
+        try:
+            fleet = snapshot(self._home)
+        except (MaitreError, OSError) as error:
+            log.warning("The fleet is left out of this sync: %s", error)
+            return {}
+        return {"green": fleet["green"], "processes": processes(fleet["processes"])}
 
     async def _send(self, link: Link, reports: list[Report], days: set[str]) -> bool:
         """False: the hub is not where it was thought to be, as after a restore on either side."""

@@ -40,5 +40,7 @@ def changed_days(db: Connection, after: int) -> tuple[dict[str, int], list[tuple
 
 def keep_alerts(db: Connection, budget: str, before: int, after: int) -> None:
     """A share of a cap shrinks whenever others spend. That is no new cap, so its warnings are not given again."""
-    db.execute("DELETE FROM alerts WHERE budget = ? AND usd = ?", (budget, after))
-    db.execute("UPDATE alerts SET usd = ? WHERE budget = ? AND usd = ?", (after, budget, before))
+    query = """INSERT INTO alerts SELECT budget, caller, period, CAST(? AS INTEGER), percent FROM alerts
+        WHERE budget = ? AND usd = ? ON CONFLICT DO NOTHING"""
+    db.execute(query, (after, budget, before))
+    db.execute("DELETE FROM alerts WHERE budget = ? AND usd = ?", (budget, before))
