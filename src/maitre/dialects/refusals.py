@@ -36,7 +36,7 @@ def classify(status: int, headers: Mapping[str, str], error: dict[str, Any] | No
     """Judge by status and code, never by wording. An error under status 200 has only its code."""
     error = error or {}
     codes = error_codes(error)
-    if headers.get("x-should-retry") == "false" or is_out_of_money(error):
+    if headers.get("x-should-retry") == "false" or error.get("should_retry") is False or is_out_of_money(error):
         return Refusal.PERMANENT
     if status == 402:
         return Refusal.TEMPORARY if "retry-after" in headers else Refusal.PERMANENT

@@ -154,7 +154,9 @@ class Engine:
                 await request.keep(reply, reply.entry)
             return reply
         except CallError as error:
-            if passage is None or passage.attempt is None:
+            if error.code == "queue_timeout" and choice.provider.is_agent and request.nested:
+                error.final, moves = True, allowance.has_alternative  # its own agent may be what it waits for
+            elif passage is None or passage.attempt is None:
                 moves = allowance.has_alternative and error.code in _PASSED_OVER
             elif error.code == "invalid_answer":
                 moves = allowance.move(passage.attempt, may_have_run=True)

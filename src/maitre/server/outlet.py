@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable
+from typing import Any
 
 from aiohttp import web
 
@@ -72,20 +73,26 @@ class Outlet:
         elif not reply.is_stream and reply.status == 200:
             data = b"data: %b\n\n" % b" ".join(data.splitlines())
         elif not reply.is_stream:
-            data = error_event(self._route, describe_reply(reply.status, data))
+            data = self._error_event(describe_reply(reply.status, data), ("x-should-retry", "false") in reply.headers)
         return await self._end(await self._open(reply.status, reply.headers), data)
 
     async def fail(self, error: CallError) -> web.StreamResponse:
         self.stop_keeping()
         if self._stream is None:
             return error_response(error, self._route.dialect, self._call)
-        return await self._end(self._stream, error_event(self._route, describe(error.status, error.code, str(error))))
+        return await self._end(
+            self._stream, self._error_event(describe(error.status, error.code, str(error)), error.final)
+        )
 
     def abandon(self) -> web.StreamResponse:
         """Drop a client that has gone or stalled, with whatever was still to be sent to it."""
         if transport := self._request.transport:
             transport.abort()
         return self._stream or web.Response(status=499)
+
+    def _error_event(self, error: dict[str, Any], final: bool) -> bytes:
+        """It is too late for `x-should-retry`."""
+        return error_event(self._route, error | {"should_retry": False} if final else error)
 
     def _start_keeping(self, signal: bytes, every: float) -> None:
         self._keeper = asyncio.create_task(self._keep(signal, every))
