@@ -1,9 +1,12 @@
 """Tables as people save them: any usual delimiter and encoding, with titles and blank rows around them."""
 
+import contextlib
 import csv
+import functools
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,37 +15,60 @@ from maitre.core.text import read_text
 
 MAX_SIZE = 256 * 2**20
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\uffff"
 _HEADER_WITHIN = 50  # rows
+_PLAIN_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?%?", re.IGNORECASE)
+
+Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
 @dataclass(frozen=True)
 class Sheet:
-    header: list[str]  # as `column_name` spells them
-    rows: list[tuple[int, list[str]]]  # each with its line number, and as wide as the header
-    delimiter: str
+    titles: list[str]
+    rows: list[Row]  # as wide as the header
+    delimiter: str = ","
+
+    @functools.cached_property
+    def header(self) -> list[str]:
+        return [*map(column_name, self.titles)]
 
 
 def column_name(text: str) -> str:
     """`Cost (USD)` and `cost_usd` are one name."""
+    text = unicodedata.normalize("NFKC", text)
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text).lower()))
 
 
-def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | None:
-    """The table under the first row that passes for its header, if one does. Raises `ValueError` for a broken file."""
-    text = _text(path)
+def safe_cell(text: str) -> str:
+    """A spreadsheet would run a text that starts like a formula."""
+    starts = text.lstrip()[:1] in tuple("=+-@") and not _PLAIN_NUMBER.fullmatch(text.strip())
+    return "'" + text if starts else text
+
+
+def read_sheet(path: Path, is_header: Callable[[list[str]], bool], *, verbatim: bool = False) -> Sheet | None:
+    """The table under the first row that passes for its header, if one does. Raises `ValueError` for a broken file.
+
+    With `verbatim`, cells keep their spaces, and a stray quote is an error.
+    """
+    csv.field_size_limit(MAX_SIZE)
+    text, found = sheet_text(path), []
     for delimiter in _DELIMITERS:
-        rows = _rows(text, delimiter)
-        try:
-            candidates = ([*map(column_name, cells)] for _, cells in itertools.islice(rows, _HEADER_WITHIN))
-            header = next(filter(is_header, candidates), None)
-        except ValueError:  # quotes make no sense under the wrong delimiter
-            continue
-        if header:
-            return Sheet(header, list(_body(rows, header)), delimiter)
-    return None
+        with contextlib.suppress(ValueError):  # quotes make no sense under the wrong delimiter
+            for line, cells in itertools.islice(_rows(text, delimiter, padded=True), _HEADER_WITHIN):
+                if is_header([*map(column_name, cells)]):
+                    found.append((line, [*map(_bare, cells)], delimiter))
+                    break
+    if not found:
+        return None
+    start, titles, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
+    below = text.split("\n", start - 1)[-1]
+    padded = not verbatim or delimiter + " " in below.partition("\n")[0]
+    split_by = delimiter if len(titles) > 1 else _NO_DELIMITER  # a list of sentences has commas of its own
+    rows = _rows("\n" * (start - 1) + below, split_by, padded=padded, strict=not padded)
+    return Sheet(titles, list(_body(itertools.islice(rows, 1, None), titles, verbatim=verbatim)), delimiter)
 
 
-def _text(path: Path) -> str:
+def sheet_text(path: Path) -> str:
     if path.stat().st_size > MAX_SIZE:
         raise ValueError("it is above 256 MB")
     try:
@@ -54,21 +80,32 @@ def _text(path: Path) -> str:
     return text.rstrip("\0\x1a")
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text + "\n\0"), delimiter=delimiter, skipinitialspace=True)
+def _bare(cell: str) -> str:
+    return cell.strip().strip("\0\ufeff\u200b")
+
+
+def _rows(text: str, delimiter: str, *, padded: bool, strict: bool = False) -> Iterator[Row]:
+    reader, line = (
+        csv.reader(io.StringIO(text + "\n\0"), delimiter=delimiter, skipinitialspace=padded, strict=strict),
+        1,
+    )
     try:
         for cells in reader:
             if cells and cells[-1].endswith("\n\0"):  # the mark after the end was swallowed
-                raise ValueError("it ends inside a quoted value, so it is cut short or has a stray quote")
-            if any(cells := [cell.strip().strip("\0\ufeff\u200b") for cell in cells]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num}: {error}") from None
+                raise csv.Error
+            if any(map(_bare, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        raise ValueError(
+            f"line {line} has a stray quote, or the file ends inside a quoted value; in one, write a quote twice"
+        ) from None
 
 
-def _body(rows: Iterator[tuple[int, list[str]]], header: list[str]) -> Iterator[tuple[int, list[str]]]:
+def _body(rows: Iterator[Row], titles: list[str], *, verbatim: bool) -> Iterator[Row]:
+    width, start = len(titles), [*map(column_name, titles[:3])]
     for line, cells in rows:
-        if any(cells[len(header) :]):
+        if any(map(_bare, cells[width:])):
             raise ValueError(f"line {line} has more values than the header; is a comma in a value not in quotes?")
-        if [*map(column_name, cells[:3])] != header[:3]:  # two exports that were joined repeat the header
-            yield line, (cells + [""] * len(header))[: len(header)]
+        if width == 1 or [*map(column_name, cells[:3])] != start:  # two exports that were joined repeat the header
+            yield line, ((cells if verbatim else [*map(_bare, cells)]) + [""] * width)[:width]
