@@ -111,9 +111,14 @@ def estimate(link: Link, jobs: Iterable[Job]) -> Estimate:
 
 
 def set_budget(link: Link, name: str, usd: int, **scope: str) -> str:
-    """Cap all that a `caller` or a `project` spends. Returns how the refusals of this very cap begin."""
+    """Cap all that a `caller` or a `project` spends. Returns its `refusal_of`."""
     link.call("PUT", f"/maitre/budgets/{quote(name, safe='')}", scope | {"usd": usd_text(usd), "per": "total"})
-    return f"Budget {name!r} allows {show_usd(usd)} "
+    return refusal_of(name, usd)
+
+
+def refusal_of(budget: str, usd: int) -> str:
+    """How the refusals of this very cap begin. A job may still show one from before the cap was raised."""
+    return f"Budget {budget!r} allows {show_usd(usd)} "
 
 
 class Follower:
@@ -139,8 +144,9 @@ class Follower:
         else:
             self._unsubmitted.append(job)
 
-    def submit_all(self) -> None:
+    def submit_all(self, *, known_to_fail: Container[str] = ()) -> None:
         """They go on without this process, unless it is stopped meanwhile."""
+        self._known_to_fail = known_to_fail
         with self._interruptible():
             while self._unsubmitted and not self.stopped:
                 self._submit(_MOST_JOBS)

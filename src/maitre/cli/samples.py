@@ -1,8 +1,9 @@
 """Requests from a file: JSONL in a provider's batch format, or the rows of a CSV or JSONL put into a prompt."""
 
+import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class Samples:
     each: list[Sample]  # a row has none if all that the prompt takes from it is empty
     sheet: Sheet  # every row as it was given; of a request, only its id
     is_csv: bool
+    wants_bom: bool  # it is not plain UTF-8, so its program would take a CSV without a BOM for something else
 
 
 @dataclass(frozen=True)
@@ -69,25 +71,39 @@ class Settings:
         return job if self.schema is None else job | {"schema": self.schema}
 
 
-def read_samples(path: Path, prompt: str | None) -> Samples:
+def read_samples(path: Path, prompt: str | None, limit: int | None = None) -> Samples:
+    """With `limit`, only the first requests, and the rows up to theirs."""
     try:
+        if not path.is_file():
+            raise ValueError("it is not a file" if path.exists() else "there is no such file")
         text = sheet_text(path)
         if not text.strip():
             raise ValueError("it is empty")
         is_csv = path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not text.lstrip().startswith("{")
-        if prompt is None and is_csv:
-            raise ValueError("a CSV needs a prompt that names its columns, such as --prompt 'Classify {text}'")
-        if prompt is None:
-            each = list(_requests(text))
-            return Samples(each, Sheet(["custom_id"], [(sample.line, [sample.id]) for sample in each]), is_csv)
-        if not (names := {name.strip() for _, name in _BRACES.findall(prompt) if name}):
-            raise MaitreError("--prompt names no column, so every row would ask the same; write one as {text}")
-        sheet = _table(path, text, names) if is_csv else _objects_as_table(text)
-        if not (each := list(_filled(sheet, prompt, {name: _place(sheet, name) for name in names}))):
-            raise ValueError("no row has anything in the columns that the prompt names")
-        return Samples(each, sheet, is_csv)
+        each, sheet = _read(path, text, prompt, is_csv=is_csv)
     except ValueError as error:
         raise MaitreError(f"{path}: {error}") from None
+    if limit and limit < len(each):
+        each, sheet = each[:limit], replace(sheet, rows=[row for row in sheet.rows if row[0] < each[limit].line])
+    return Samples(each, sheet, is_csv, is_csv and not _is_plain_utf8(path.read_bytes()))
+
+
+def _read(path: Path, text: str, prompt: str | None, *, is_csv: bool) -> tuple[list[Sample], Sheet]:
+    if prompt is None and is_csv:
+        raise ValueError("a CSV needs a prompt that names its columns, such as --prompt 'Classify {text}'")
+    if prompt is None:
+        each = list(_requests(text))
+        return each, Sheet(["custom_id"], [(sample.line, [sample.id]) for sample in each])
+    if not (names := {name.strip() for _, name in _BRACES.findall(prompt) if name}):
+        raise MaitreError("--prompt names no column, so every row would ask the same; write one as {text}")
+    sheet = _table(path, text, names) if is_csv else _objects_as_table(text)
+    if not (each := list(_filled(sheet, prompt, {name: _place(sheet, name) for name in names}))):
+        raise ValueError("no row has anything in the columns that the prompt names")
+    return each, sheet
+
+
+def _is_plain_utf8(data: bytes) -> bool:
+    return not data.startswith(codecs.BOM_UTF8) and data.decode(errors="ignore").encode() == data
 
 
 def read_schema(path: Path | None) -> dict[str, Any] | None:

@@ -1,0 +1,80 @@
+"""`maitre batch`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from maitre.cli.output import Caller, JsonFlag, Priority, checked, dollars, print_json, printable, warn
+from maitre.core.labels import one_of
+from maitre.core.money import parse_usd
+
+app = typer.Typer()
+
+
+@app.command()
+def batch(
+    file: Annotated[Path, typer.Argument(help="JSONL in OpenAI's batch format; with --prompt, CSV or JSONL rows.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where the answers go: .csv or .jsonl.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="For every row.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="With columns in braces, such as 'Classify {text}'.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    schema: Annotated[Path | None, typer.Option(help="A JSON schema that each answer must fit.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    budget: Annotated[str | None, typer.Option(metavar="USD", help="Cap this batch, with its earlier runs.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Take only the first rows.")] = None,
+    mode: Annotated[str, typer.Option("--batch", help="Use the provider's batch API: allow or only.")] = "never",
+    dedup: Annotated[bool, typer.Option("--dedup", help="Identical rows share one answer.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what it would cost, and send nothing.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Submit and leave. Run again to collect.")] = False,
+    caller: Caller = None,
+    priority: Priority = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run every row of a file as a job. Run again, it does only what is changed, failed or left."""
+    from maitre.cli.batching import Batch, check_output
+    from maitre.cli.samples import Settings, read_samples, read_schema
+
+    cap = None if budget is None else checked("--budget", parse_usd, budget)
+    labels = {"batch": checked("--batch", one_of("never", "allow", "only"), mode), "dedup": str(dedup).lower()}
+    for option, text in (("--model", model), ("--prompt", prompt), ("--system", system)):
+        checked(option, lambda text: str(text).encode(), text)
+    output = check_output(output, [file, schema], needed=not dry_run)
+    settings, samples = Settings(model, system, max_tokens, read_schema(schema)), read_samples(file, prompt, limit)
+    with Batch(file, output, samples, settings, dry_run=dry_run, caller=caller, priority=priority, **labels) as work:
+        plan = work.plan()
+        if not (as_json and dry_run):
+            print(_describe(plan), file=sys.stdout if dry_run else sys.stderr, flush=True)
+        outcome = {} if dry_run else work.run(cap, detach=detach)
+    if as_json:
+        print_json(plan | outcome)
+    elif outcome:
+        print(_sum_up(plan | outcome))
+    if outcome.get("stopped") == "interrupted":
+        raise typer.Exit(130)
+    if problem := outcome.get("stopped") or outcome.get("first_error"):
+        warn(f"Stopped: {problem}" if outcome["stopped"] else f"The first failure is at {problem}")
+        raise typer.Exit(1)
+
+
+def _describe(plan: dict[str, Any]) -> str:
+    counts = {"already done": plan["done"], "under way": plan["under_way"], "empty": plan["empty"]}
+    parts = [f"{count:,} {what}" for what, count in counts.items() if count]
+    text = f"{plan['rows']:,} rows: {', '.join([*parts, format(plan['to_run'], ',')])} to run"
+    if not plan["models"]:
+        return text + "."
+    text += f" on {printable(', '.join(plan['models'][:5]))}{' and more' * (len(plan['models']) > 5)}. "
+    if plan["likely_usd"] is None:
+        return text + f"The cost is unknown, as {plan['unpriced']:,} have a model with no price; see [prices]."
+    return text + f"Likely cost {dollars(plan['likely_usd'])}, at worst {dollars(plan['worst_usd'])}."
+
+
+def _sum_up(outcome: dict[str, Any]) -> str:
+    if not outcome["output"]:
+        return f"Submitted as {printable(outcome['caller'])}. Run it again without --detach to collect the answers."
+    counts = {"failed": outcome["failed"], "not run": outcome["not_run"]}
+    parts = [f"{outcome['done']:,} done", *(f"{count:,} {what}" for what, count in counts.items() if count)]
+    cost = "an unknown cost" if outcome["cost_usd"] is None else dollars(outcome["cost_usd"])
+    rest = " Run it again for the rest." if len(parts) > 1 else ""
+    return f"Wrote {printable(outcome['output'])}: {', '.join(parts)}, for {cost}.{rest}"
