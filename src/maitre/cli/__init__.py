@@ -10,7 +10,21 @@ from maitre import __version__
 from maitre.cli.output import printable
 from maitre.core.errors import MaitreError
 
-_MODULES = ("serve", "run", "init", "ask", "status", "daemon", "bench", "fleet", "sync", "route", "delegate")
+_MODULES = (
+    "serve",
+    "run",
+    "init",
+    "ask",
+    "batch",
+    "jobs",
+    "status",
+    "daemon",
+    "bench",
+    "fleet",
+    "sync",
+    "route",
+    "delegate",
+)
 _GROUPS = ("spend", "budget", "keys", "service", "db", "install", "hub")  # modules whose commands come after their name
 
 

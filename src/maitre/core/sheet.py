@@ -54,13 +54,12 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], *, verbatim: 
     text, found = sheet_text(path), []
     for delimiter in _DELIMITERS:
         with contextlib.suppress(ValueError):  # quotes make no sense under the wrong delimiter
-            for line, cells in itertools.islice(_rows(text, delimiter, padded=True), _HEADER_WITHIN):
-                if is_header([*map(column_name, cells)]):
-                    found.append((line, [*map(_bare, cells)], delimiter))
-                    break
+            if header := _header(_rows(text, delimiter, padded=True), is_header):
+                found.append((header[0], [*map(_bare, header[1])], delimiter))
     if not found:
         return None
-    start, titles, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
+    near_top = [each for each in found if each[0] <= min(found)[0] + 2]  # one further down is a value that looks so
+    start, titles, delimiter = max(near_top, key=lambda each: len(each[1]))
     below = text.split("\n", start - 1)[-1]
     padded = not verbatim or delimiter + " " in below.partition("\n")[0]
     split_by = delimiter if len(titles) > 1 else _NO_DELIMITER  # a list of sentences has commas of its own
@@ -78,6 +77,20 @@ def sheet_text(path: Path) -> str:
     if text.startswith(("PK\x03\x04", "%PDF")) or "\0" in text.rstrip("\0"):
         raise ValueError("it is not a text file; save it as CSV")
     return text.rstrip("\0\x1a")
+
+
+def _header(rows: Iterator[Row], is_header: Callable[[list[str]], bool]) -> Row | None:
+    """One name alone is a title if a header of more follows it."""
+    found = next((row for row in itertools.islice(rows, _HEADER_WITHIN) if is_header(_names(row))), None)
+    if found and len(_names(found)) == 1:
+        with contextlib.suppress(ValueError, StopIteration):
+            if len(_names(following := next(rows))) > 1 and is_header(_names(following)):
+                return following
+    return found
+
+
+def _names(row: Row) -> list[str]:
+    return [column_name(cell) for cell in row[1] if _bare(cell)]
 
 
 def _bare(cell: str) -> str:
