@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench bench-warmth
+.PHONY: demo test lint bench bench-warmth soak
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo
@@ -19,10 +19,16 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.proxy $(ARGS)
+	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.scheduler
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.hub
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench-warmth: $(READY)
 	$(BIN)/python -m benchmarks.warmth $(ARGS)

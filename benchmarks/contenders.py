@@ -1,12 +1,17 @@
 """The rows of the proxy benchmark, and maitre's targets."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+import httpx2
+
 from benchmarks import servers
 from benchmarks.ledger import fill_ledger
+from benchmarks.payloads import MODEL, chat_body
+from devtools.postgres import postgres
 from devtools.servers import Server
 
 SIZES = {"1 KB": 1_000, "200 KB": 200_000}
@@ -15,7 +20,7 @@ BASELINE = "bare"
 
 @dataclass(frozen=True)
 class Targets:
-    share: Mapping[str, float]  # by size, the least share of the baseline's calls a second
+    times: Mapping[tuple[str, str], float]  # the least multiple of another row's calls a second, at a size
     start_s: float = 1
     idle_mb: float = 100
 
@@ -43,9 +48,32 @@ end
 """
 
 
+def measured_good(server: Server) -> None:
+    """Give best-value verdicts to go by."""
+    with httpx2.Client(base_url=server.url, trust_env=False) as client:
+        for _ in range(20):
+            reply = client.post("/v1/chat/completions", content=chat_body(1000), headers={"x-maitre-intent": "bench"})
+            client.post(
+                "/maitre/feedback", json={"call": reply.headers["x-maitre-call"], "good": True}
+            ).raise_for_status()
+
+
+@contextmanager
+def on_postgres(upstream: str) -> Iterator[Server]:
+    limited = BUDGET.replace("slots = 64", 'slots = 64\nlimits = [{ requests = 1000000, per = "10s" }]')
+    with (
+        postgres() as database,
+        servers.maitre(f'{limited}[server]\ndatabase = "{database.database()}"', upstream) as server,
+    ):
+        yield server
+
+
+SMALL, LARGE = SIZES
+PLAIN = "[queues.bench]\nslots = 64\nwarm = false\n"
 WARM = partial(servers.maitre, "[queues.bench]\nslots = 64\nwarm = true\n")
 BUDGET = 'self_hosted = false\n[queues.bench]\nslots = 64\n[[budgets]]\nusd = 1000000\nper = "month"\n'
-WARM_TARGETS = Targets({"1 KB": 0.6, "200 KB": 0.5})
+WARM_TARGETS = Targets({(BASELINE, SMALL): 0.6, (BASELINE, LARGE): 0.5})
+BUDGET_TARGETS = Targets({(BASELINE, SMALL): 0.6})
 
 CONTENDERS = [
     Contender("nginx", servers.nginx_proxy),
@@ -53,15 +81,22 @@ CONTENDERS = [
     Contender("bare-uvloop", partial(servers.bare_proxy, "uvloop")),
     Contender(
         "maitre",
-        partial(servers.maitre, "[queues.bench]\nslots = 64\nwarm = false\n"),
+        partial(servers.maitre, PLAIN),
         headers={"x-maitre-caller": "bench"},
-        targets=Targets({"1 KB": 0.7, "200 KB": 0.7}),
+        targets=Targets({(BASELINE, SMALL): 1, (BASELINE, LARGE): 1, ("litellm", SMALL): 100, ("litellm", LARGE): 40}),
+    ),
+    Contender(
+        "maitre-best-value",
+        partial(servers.maitre, PLAIN),
+        headers={"x-maitre-intent": "bench"},
+        targets=Targets({("maitre", SMALL): 0.91}),
+        lua=f'wrk.body = wrk.body:gsub("{MODEL.replace("-", "%-")}", "best-value", 1)',
+        set_up=measured_good,
     ),
     Contender("maitre-warm", WARM, targets=WARM_TARGETS, lua=sessions(64)),
     Contender("maitre-warm-one-offs", WARM, targets=WARM_TARGETS, lua=sessions(10**9)),
-    Contender("maitre-budget", partial(servers.maitre, BUDGET), targets=Targets({"1 KB": 0.6})),
-    Contender(
-        "maitre-budget-1M-rows", partial(servers.maitre, BUDGET, prepare=fill_ledger), targets=Targets({"1 KB": 0.6})
-    ),
+    Contender("maitre-budget", partial(servers.maitre, BUDGET), targets=BUDGET_TARGETS),
+    Contender("maitre-budget-1M-rows", partial(servers.maitre, BUDGET, prepare=fill_ledger), targets=BUDGET_TARGETS),
+    Contender("maitre-postgres", on_postgres, targets=Targets({("litellm", SMALL): 10}, start_s=math.inf)),
     Contender("litellm", servers.litellm, headers={"Authorization": f"Bearer {servers.LITELLM_KEY}"}),
 ]

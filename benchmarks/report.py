@@ -1,5 +1,6 @@
 """The proxy benchmark's results as Markdown."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
@@ -44,15 +45,22 @@ def verdicts(medians: Medians) -> Iterator[list[str]]:
             continue
         got = medians[row.name]
         checks = []
-        if BASELINE in medians:
-            for size, least in row.targets.share.items():
-                share = got[size] / medians[BASELINE][size]
-                checks.append((f"{least:.0%} of {BASELINE} at {size}", f"{share:.1%}", share >= least))
+        for (other, size), least in row.targets.times.items():
+            if other in medians:
+                times = got[size] / medians[other][size]
+                checks.append((f"{least:g}× {other} at {size}", f"{times:.2f}×", times >= least))
         start_s, idle_mb = row.targets.start_s, row.targets.idle_mb
-        checks.append((f"starts in under {start_s:g} s", f"{got[START]:.2f} s", got[START] < start_s))
+        if start_s < math.inf:
+            checks.append((f"starts in under {start_s:g} s", f"{got[START]:.2f} s", got[START] < start_s))
         checks.append((f"idles under {idle_mb:g} MB", f"{got[IDLE]:.0f} MB", got[IDLE] < idle_mb))
         for target, measured, met in checks:
             yield [row.name, target, measured, "met" if met else "**missed**"]
+
+
+def verdict(what: str, measured: float, *, at_least: float = 0, at_most: float = math.inf) -> list[str]:
+    target = f"≥ {at_least:g}" if at_least else f"≤ {at_most:g}"
+    shown = f"{measured:.3g}" if measured < 100 else f"{measured:,.0f}"
+    return [what, shown, target, "met" if at_least <= measured <= at_most else "**missed**"]
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
