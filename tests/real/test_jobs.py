@@ -32,7 +32,7 @@ async def test_pi_completes_a_headless_job(serve, llama, modules, tmp_path, monk
     quiet = {"PI_OFFLINE": "1", "PI_SKIP_VERSION_CHECK": "1", "PI_TELEMETRY": "0", "PI_CODING_AGENT_DIR": str(tmp_path)}
     monkeypatch.setenv("PATH", f"{modules / '.bin'}{os.pathsep}{search_path()}")
     command = ["env", *(f"{name}={value}" for name, value in quiet.items())]
-    command += ["pi", "--print", "--no-session", "--provider", "maitre", "--model", "m"]
+    command += ["pi", "--print", "--no-session", "--no-tools", "--provider", "maitre", "--model", "m"]
     config = f"""[providers.local]\nbase_url = "{llama.url}"
 [providers.pi]\ncommand = {json.dumps(command)}\nworkspaces = ["{tmp_path}"]\n[tiers]\nagent_headless = ["pi"]"""
     gateway = await serve(config)
