@@ -18,6 +18,7 @@ _MODULES = (
     "batch",
     "jobs",
     "status",
+    "top",
     "daemon",
     "bench",
     "fleet",

@@ -14,10 +14,11 @@ from maitre.core.errors import CallError
 from maitre.core.units import show_duration
 from maitre.engine.rules import may_swap, settings_for, slots_note
 from maitre.engine.swap import Swapper
+from maitre.engine.tally import Tally
 from maitre.scheduling import messages as m
 from maitre.scheduling.scheduler import Scheduler, State
 from maitre.scheduling.settings import Settings
-from maitre.scheduling.view import view
+from maitre.scheduling.view import recent_waits, view
 from maitre.scheduling.warmth import Cache, Memory
 from maitre.store.events import EventLog
 
@@ -43,6 +44,7 @@ class Queue:
         self.settings = self._settings(config, None)
         self.scheduler = Scheduler(self.settings, State(memory=Memory(cache)))
         self.listeners: dict[str, Callable[[m.Effect], None]] = {}  # by ticket id; they must not call `send`
+        self.tally = Tally()
         self._http = http
         self._events = events
         self._loop = asyncio.get_running_loop()
@@ -110,7 +112,7 @@ class Queue:
             raise CallError(verdict.reason, self._explain(verdict), retry_after=verdict.retry_after)
         return verdict.waited
 
-    def status(self, caller: str | None) -> dict[str, Any]:
+    def status(self, caller: str | None, most: int | None = None) -> dict[str, Any]:
         self.send()
         return {
             "name": self.config.name,
@@ -118,7 +120,8 @@ class Queue:
             "enabled": self.config.rules.enabled,
             "server": self.facts and self.facts.kind,
             "note": slots_note(self.config, self.facts),
-            **view(self.scheduler, self.now(), caller),
+            "waits": recent_waits(self.scheduler, self.now()),
+            **view(self.scheduler, self.now(), caller, most),
         }
 
     def position(self, id: str) -> int | None:
@@ -132,7 +135,12 @@ class Queue:
         return self._positions.get(id, len(self.scheduler.waiters))
 
     def note(self, event: str, ticket: m.Ticket, **fields: object) -> None:
-        """Write to the event log. The names of the two keys are those of the lease protocol."""
+        """Count what came of an attempt, and write it to the event log."""
+        self.tally.mishaps[event] += 1
+        self._log(event, ticket, **fields)
+
+    def _log(self, event: str, ticket: m.Ticket, **fields: object) -> None:
+        """The names of the two keys are those of the lease protocol."""
         self._events.write(
             event,
             queueKey=self.config.name,
@@ -149,7 +157,13 @@ class Queue:
         for effect in effects:
             if listener := self.listeners.get(effect.ticket.id):
                 listener(effect)
-            if isinstance(effect, m.Overdue):
+            if type(effect) is m.Granted:
+                self.tally.grant(effect.ticket.priority, effect.waited)
+            elif type(effect) is m.Refused:
+                self.tally.unserved[effect.reason] += 1
+            elif type(effect) is m.Cancelled:
+                self.tally.unserved["cancelled"] += 1
+            elif type(effect) is m.Overdue:
                 who, waited = effect.ticket.session or effect.ticket.caller, show_duration(effect.waited)
                 log.warning("%s has waited %s in queue %r, and is still queued", who, waited, self.config.name)
             if self._events.path:
@@ -166,7 +180,7 @@ class Queue:
         if name == "release" and reason not in ("done", "released"):
             name = "evict"
         waited = getattr(effect, "waited", None)
-        self.note(name, effect.ticket, reason=reason, waited_s=waited and round(waited, 3))
+        self._log(name, effect.ticket, reason=reason, waited_s=waited and round(waited, 3))
 
     def _ring(self) -> None:
         self._wake = math.inf

@@ -1,5 +1,6 @@
 """Request and token limits over sliding windows, and the pause that a provider asks for."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -49,6 +50,14 @@ class _Window:
             self._used += change
             self._paid_until += change * self._interval
 
+    def used(self, now: float) -> int:
+        expired = itertools.takewhile(lambda charge: charge.at + self._span <= now, self.charges)
+        return self._used - sum(map(self.cost, expired))
+
+    def lacks(self, tokens: int, now: float) -> bool:
+        cost, amount = tokens if self.limit.tokens else 1, self.limit.amount
+        return self.used(now) + min(cost, amount) > amount or self._paced_at(cost) > now
+
     def reach(self, tokens: int, seconds: float, now: float) -> float:
         limit, cost = self.limit, max(1, min(tokens, self.limit.amount)) if self.limit.tokens else 1
         self.room_at(tokens, now)
@@ -69,9 +78,11 @@ class _Window:
                 break
             excess -= self.cost(charge)
             at = charge.at + self._span
-        if limit.burst:
-            return max(at, self._paid_until - max(0, limit.burst - cost) * self._interval)
-        return at
+        return max(at, self._paced_at(cost)) if limit.burst else at
+
+    def _paced_at(self, cost: int) -> float:
+        burst = self.limit.burst
+        return self._paid_until - max(0, burst - cost) * self._interval if burst else -math.inf
 
 
 class Rates:
@@ -102,6 +113,14 @@ class Rates:
         """About how many calls of this size the limits let through in the next `seconds`."""
         windows = self._each(self.needs(model))
         return min((window.reach(tokens, seconds, now) for _, window in windows), default=math.inf)
+
+    def used(self, now: float) -> list[int]:
+        """Of each limit. Looking changes nothing, so the gateways that share a queue stay alike."""
+        return [window.used(now) for window in self._windows]
+
+    def lack(self, needs: int, tokens: int, now: float) -> bool:
+        """Whether there is a `shortage`, for one who only looks."""
+        return any(window.lacks(tokens, now) for _, window in self._each(needs))
 
     def charge(self, charge: Charge) -> None:
         if charge.call:

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterable
 from typing import Literal
 
@@ -18,6 +19,20 @@ from maitre.scheduling.warmth import Memory, Warmth
 
 _ROOM = 1 << 62  # beside the bits of the rate limits: room in the context pool
 _LONGEST_HINT = 120  # OpenAI's SDK gives up at once on a longer Retry-After
+_TRAIL = 400
+
+Cause = Literal["slot", "lease", "background_slots", "limit", "context", "pause", "budget"]
+
+
+class Stay(Struct, gc=False):
+    """A call that ran on a slot; or, with no `started`, the end of a lease that was idle."""
+
+    lease: str
+    ticket: m.Ticket
+    since: float  # the lease's
+    ended: float
+    started: float | None = None
+    waited: float = 0
 
 
 class State(Struct):
@@ -39,13 +54,14 @@ class Scheduler:
         self._effects: list[m.Effect] = []
         self._wake = math.inf
         self._blocked = 0
+        self.trail: deque[Stay] = deque(maxlen=_TRAIL)  # only to be shown: no decision depends on it
         self._build(settings, state or State())
 
     def _build(self, settings: Settings, state: State) -> None:
         self.settings = settings
         self.brake, self.estimates = state.brake, state.estimates
         self._closed, self.stepped = state.closed, state.stepped
-        self._rates = Rates(settings.limits, state.charges)
+        self.rates = Rates(settings.limits, state.charges)
         self.warmth = Warmth(settings, state.memory)
         self.slots = Slots(settings, self.warmth, state.occupancy)
         self.waiters = {waiter.ticket.id: waiter for waiter in state.waiters}
@@ -61,7 +77,7 @@ class Scheduler:
         return State(
             list(self.waiters.values()),
             self.slots.save(),
-            self._rates.charges(),
+            self.rates.charges(),
             self.brake,
             self.order.standing,
             self.estimates,
@@ -77,6 +93,7 @@ class Scheduler:
             self._count_idle_time(now - self.stepped)
         self.stepped = now
         if self.slots.next_expiry <= now:
+            self.trail.extend(_left(idle, idle.expires) for idle in self.slots.idle.values() if idle.expires <= now)
             self.slots.expire(now, effects)
         for event in events:
             self._apply(event)
@@ -91,10 +108,29 @@ class Scheduler:
         """About how many more calls like this one could be sent in the next `seconds`, after those that wait."""
         if (seconds := seconds - max(0, self.brake.until - now)) < 0:
             return 0
-        reach = self._rates.reach(ticket.model, self.estimates.tokens(ticket), seconds, now)
+        reach = self.rates.reach(ticket.model, self.estimates.tokens(ticket), seconds, now)
         if self.settings.slots and self.estimates.seconds:
             reach = min(reach, self.settings.slots * (1 + seconds // self.estimates.seconds))
         return max(0, reach - len(self.waiters))
+
+    def cause(self, waiter: Waiter, now: float) -> Cause:
+        """What keeps a waiter from going."""
+        if waiter.aside_until is not None:
+            return "budget"
+        if self.brake.next_grant > now:
+            return "pause"
+        if self.slots.spare <= 0 and not self.slots.idle:
+            return "slot"
+        if self._at_background_slots(waiter):
+            return "background_slots"
+        limits = waiter.lane.needs & ~_ROOM
+        if limits and self.rates.lack(limits, self.estimates.tokens(waiter.ticket), now):
+            return "limit"
+        if self.slots.spare <= 0 and not self.slots.own(waiter.ticket):
+            return "lease"
+        if waiter.lane.needs & _ROOM and (not limits or self._lacks_room(waiter)):
+            return "context"
+        return "limit" if limits else "slot"  # one ahead of it lacks what they both need
 
     # Events
 
@@ -185,13 +221,15 @@ class Scheduler:
     def _release(self, lease: Lease) -> None:
         lease.released = True
         if lease.call is None:
+            self.trail.append(_left(lease, self.stepped))
             self.slots.end(lease, "released", self._effects)
 
     def _finish(self, lease: Lease, waiter: Waiter, result: m.Result | None) -> None:
         ticket, now = waiter.ticket, self.stepped
         self.slots.stop(lease, waiter)
+        self.trail.append(Stay(lease.key, ticket, lease.since, now, lease.started, lease.started - waiter.arrived))
         usage = result.usage if result else None
-        self._rates.correct(ticket.id, sent=bool(result), tokens=usage.input + usage.output if usage else None)
+        self.rates.correct(ticket.id, sent=bool(result), tokens=usage.input + usage.output if usage else None)
         if result and result.answered:
             seconds = now - lease.started
             self.estimates.learn(ticket, usage, seconds)
@@ -204,7 +242,7 @@ class Scheduler:
 
     def _set_lane(self, waiter: Waiter) -> None:
         ticket, settings = waiter.ticket, self.settings
-        needs = 0 if ticket.lease else self._rates.needs(ticket.model) | (_ROOM if settings.context_pool else 0)
+        needs = 0 if ticket.lease else self.rates.needs(ticket.model) | (_ROOM if settings.context_pool else 0)
         model = ticket.model if settings.one_model else None
         waiter.lane, waiter.lacked = Lane(needs, ticket.priority >= BACKGROUND and not ticket.lease, model), 0
 
@@ -268,7 +306,7 @@ class Scheduler:
         for index, limit in enumerate(settings.limits):
             if waiter.lane.needs >> index & 1:
                 pace = max(pace, limit.per / limit.amount * (tokens if limit.tokens else 1))
-        opens = max(self.brake.until, self._rates.shortage(waiter.lane.needs, tokens, self.stepped)[1]) - self.stepped
+        opens = max(self.brake.until, self.rates.shortage(waiter.lane.needs, tokens, self.stepped)[1]) - self.stepped
         hint = max(opens + pace * (ahead - 1), pace * ahead)
         self._effects.append(m.Refused(waiter.ticket, reason, min(_LONGEST_HINT, max(1, hint))))
 
@@ -316,6 +354,7 @@ class Scheduler:
             if at > now:
                 self._wake = min(self._wake, at, order.next_aging(now))
                 return False
+            self.trail.append(_left(holder, now))
             slots.end(holder, reason, self._effects)
             if slots.spare <= 0:
                 return True
@@ -329,23 +368,29 @@ class Scheduler:
     def _can_go(self, waiter: Waiter) -> bool:
         """Whether it has all it needs but a slot. What it lacks is kept from those asked about after it."""
         needs, background, _ = waiter.lane
-        most = self.settings.background_slots
-        if background and most is not None and self.slots.background >= most:
+        if background and self._at_background_slots(waiter):
             return False
         if not needs:
             return True
         if needs & self._blocked:
             return False
-        lacking, ready = self._rates.shortage(needs, self.estimates.tokens(waiter.ticket), self.stepped)
+        lacking, ready = self.rates.shortage(needs, self.estimates.tokens(waiter.ticket), self.stepped)
         if lacking:
             self._wake = min(self._wake, ready)
-        pool = self.settings.context_pool
-        if pool and self.slots.room and self.slots.room + self._room(waiter) > pool:
+        if self._lacks_room(waiter):
             lacking |= _ROOM
         if lacking:
             waiter.lacked |= lacking
             self._blocked |= waiter.lacked
         return not lacking
+
+    def _at_background_slots(self, waiter: Waiter) -> bool:
+        most = self.settings.background_slots
+        return waiter.lane.background and most is not None and self.slots.background >= most
+
+    def _lacks_room(self, waiter: Waiter) -> bool:
+        pool = self.settings.context_pool
+        return bool(pool and self.slots.room and self.slots.room + self._room(waiter) > pool)
 
     def _room(self, waiter: Waiter) -> int:
         pool = self.settings.context_pool
@@ -358,7 +403,7 @@ class Scheduler:
         if ticket.lease:
             return
         if waiter.lane.needs & ~_ROOM:
-            self._rates.charge(Charge(ticket.id, now, ticket.model, self.estimates.tokens(ticket)))
+            self.rates.charge(Charge(ticket.id, now, ticket.model, self.estimates.tokens(ticket)))
         self.order.standing.loaded = waiter.lane.model
         if self.brake.gap:
             self.brake.granted(now)
@@ -371,3 +416,7 @@ class Scheduler:
         memory.idled += seconds * len(self.slots.idle) / len(self.slots.leases)
         if any(lease.on_grace for lease in self.slots.idle.values()):
             memory.wasted += seconds
+
+
+def _left(lease: Lease, now: float) -> Stay:
+    return Stay(lease.key, lease.ticket, lease.since, now)

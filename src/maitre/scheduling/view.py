@@ -1,38 +1,80 @@
 """A queue as its status shows it."""
 
+import itertools
 import math
 from typing import Any
 
 from maitre.scheduling.messages import Ticket
-from maitre.scheduling.scheduler import Scheduler
+from maitre.scheduling.scheduler import Scheduler, Stay
+
+_RECENT = 600  # seconds that the timeline and the waits look back
 
 
-def view(scheduler: Scheduler, now: float, caller: str | None = None) -> dict[str, Any]:
-    """With `caller`, only that caller's holders and waiters are listed; the totals stay whole."""
+def view(scheduler: Scheduler, now: float, caller: str | None = None, most: int | None = None) -> dict[str, Any]:
+    """With `caller`, only that caller's holders and waiters are listed; the totals stay whole, also past `most`."""
     settings, memory = scheduler.settings, scheduler.warmth.memory
     aside = [waiter for waiter in scheduler.waiters.values() if waiter.aside_until is not None]
+    line = enumerate(scheduler.order.expected(now) + aside, 1)
+    listed = itertools.islice((pair for pair in line if caller in (None, pair[1].ticket.caller)), most)
     idle_yield = scheduler.warmth.idle_yield(memory.context)
     return {
         "slots": settings.slots,
+        "in_use": len(scheduler.slots.leases),
         "holders": [
             _entry(lease.ticket) | {"running": lease.call is not None, "held_s": round(now - lease.since, 3)}
             for lease in scheduler.slots.leases.values()
             if caller in (None, lease.ticket.caller)
         ],
         "waiting": [
-            _entry(waiter.ticket) | {"position": position, "waited_s": round(now - waiter.arrived, 3)}
-            for position, waiter in enumerate(scheduler.order.expected(now) + aside, 1)
-            if caller in (None, waiter.ticket.caller)
+            _entry(waiter.ticket)
+            | {"position": position, "waited_s": round(now - waiter.arrived, 3), "why": scheduler.cause(waiter, now)}
+            for position, waiter in listed
         ],
         "depth": len(scheduler.waiters),
         "switches": scheduler.slots.switches,
         "paused_s": round(max(0, scheduler.brake.until - now), 3),
+        "limits": [
+            {"tokens" if limit.tokens else "requests": limit.amount, "per_s": limit.per, "model": limit.model}
+            | {"used": used}
+            for limit, used in zip(settings.limits, scheduler.rates.used(now), strict=True)
+        ],
         "warm": settings.warm,
         "swapping": settings.swapping,
         "idle_yield": None if not settings.warm else "never" if idle_yield == math.inf else round(idle_yield, 3),
         "switch_loss": memory.cache.share and round(memory.cache.share, 3),
         "cache_hit_rate": round(memory.cached_tokens / memory.prompt_tokens, 4) if memory.prompt_tokens else None,
     }
+
+
+def timeline(scheduler: Scheduler, now: float, caller: str | None, most: int) -> dict[str, Any]:
+    """The recent leases, and at most `most` of the present ones, each with its calls. Times are seconds ago."""
+    trail = scheduler.trail
+    leases: dict[str, dict[str, Any]] = {}
+    present = [
+        Stay(lease.key, lease.ticket, lease.since, now, lease.started if lease.call else None)
+        for lease in scheduler.slots.leases.values()
+        if caller in (None, lease.ticket.caller)
+    ]
+    for stay in (*trail, *present[:most]):
+        if stay.ended > now - _RECENT and caller in (None, stay.ticket.caller):
+            id, ticket, ended = f"{stay.since:.6f} {stay.lease}", stay.ticket, round(now - stay.ended, 3)
+            if id not in leases:
+                who = {"id": id, "session": ticket.session, "caller": ticket.caller}
+                leases[id] = who | {"from_s": round(now - stay.since, 3), "calls": []}
+            leases[id]["to_s"] = ended
+            if stay.started is not None:
+                leases[id]["calls"].append((round(now - stay.started, 3), ended))
+    known = min(_RECENT, now - trail[0].ended) if len(trail) == trail.maxlen else _RECENT
+    return {"known_s": round(known, 3), "leases": list(leases.values())}
+
+
+def recent_waits(scheduler: Scheduler, now: float) -> dict[str, float] | None:
+    """Of the calls that ended lately."""
+    waits = sorted(stay.waited for stay in scheduler.trail if stay.started is not None and stay.ended > now - _RECENT)
+    if not waits:
+        return None
+    median, high = (round(waits[math.ceil(share * len(waits)) - 1], 3) for share in (0.5, 0.95))
+    return {"calls": len(waits), "median_s": median, "p95_s": high}
 
 
 def _entry(ticket: Ticket) -> dict[str, Any]:
@@ -44,4 +86,5 @@ def _entry(ticket: Ticket) -> dict[str, Any]:
         "group": ticket.group,
         "priority": ticket.priority,
         "model": ticket.model,
+        "kind": "lease" if ticket.lease else "job" if ticket.job else "call",
     }

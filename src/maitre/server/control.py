@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from decimal import Decimal
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -22,6 +22,7 @@ from maitre.server.trust import Identity, Trust
 
 T = TypeVar("T")
 _BODY_WITHIN = 30
+_LISTED, _MOST_LISTED = 1000, 100_000  # waiters of each queue
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
 Handler = Callable[..., Awaitable[object]]  # takes the request, the identity and the path's groups
 
@@ -94,16 +95,19 @@ class Control:
             *(problem for more in self.watched for problem in more()),
         ]
 
-    async def _status(self, _: web.BaseRequest, identity: Identity) -> object:
+    def status(self, caller: str | None, most: int) -> dict[str, Any]:
         for survey in self._engine.site.surveys.values():
             if survey.failure or not survey.facts:
                 survey.watch_facts()
         dialects = sorted({name for provider in self._reloader.config.providers.values() for name in provider.dialects})
-        status = {"version": __version__, "dialects": dialects, "queues": self._engine.status(identity.scope)}
-        status["plans"] = self._engine.plans.status()
-        if identity.scope is not None:  # the details name files and variables of the operator's
+        queues = [queue.status(caller, most) for queue in self._engine.site.every_queue()]
+        status = {"version": __version__, "dialects": dialects, "queues": queues, "plans": self._engine.plans.status()}
+        if caller is not None:  # the details name files and variables of the operator's
             return status | {"config_error": self._reloader.error and "The config is invalid", "problems": []}
         return status | {"config_error": self._reloader.error, "problems": self.problems()}
+
+    async def _status(self, request: web.BaseRequest, identity: Identity) -> object:
+        return self.status(identity.scope, page_size(request, _LISTED, _MOST_LISTED))
 
     async def _change_session(self, _: web.BaseRequest, identity: Identity, session: str, action: str) -> object:
         checked(parse_name, session)

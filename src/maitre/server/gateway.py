@@ -11,9 +11,10 @@ from maitre.dialects.requests import Body
 from maitre.dialects.routes import ROUTES, Route, dialect_of
 from maitre.engine.repeats import Repeats
 from maitre.engine.request import Request
-from maitre.jobs.calls import Calls
 from maitre.jobs.office import Office
 from maitre.routing.terms import AGENT_TIER
+from maitre.server import dashboard
+from maitre.server.cancels import Cancellable
 from maitre.server.control import Control
 from maitre.server.intake import Bodies, idempotency_key, sort_headers
 from maitre.server.lifetime import Lifetime
@@ -25,7 +26,8 @@ from maitre.server.trust import Identity, Trust
 class Gateway:
     def __init__(self, office: Office, trust: Trust, control: Control, lifetime: Lifetime) -> None:
         self._engine = office.engine
-        self._run = Calls(office).run
+        calls = Cancellable(office)
+        self._run = calls.run
         self.repeats = Repeats(office.engine, self._run, lifetime)
         self._trust = trust
         self._control = control
@@ -33,6 +35,7 @@ class Gateway:
         self._lifetime = lifetime
         control.add("GET /maitre/calls/(.+)", self._place)
         control.add("DELETE /maitre/calls/(.+)", self._cut)
+        control.add("POST /maitre/calls/(.+)/cancel", calls.cancel)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
@@ -43,8 +46,11 @@ class Gateway:
                     "invalid_request", "A provider's base_url is this gateway itself; name the model server"
                 )
             in_path, path = split_path(path)
-            if path in ("/", "/maitre/health") and request.method in ("GET", "HEAD"):
-                return self._control.health()
+            if request.method in ("GET", "HEAD"):
+                if path == "/maitre/health":
+                    return self._control.health()
+                if (page := dashboard.response(request, path)) is not None:
+                    return page
             identity = self._trust.identify(request.headers, in_path.pop("key", None))
             route = ROUTES.get(path)
             if route and route.method == request.method:

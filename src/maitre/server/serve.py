@@ -27,12 +27,15 @@ from maitre.engine.engine import Engine
 from maitre.fleet.supervisors import own_label
 from maitre.fleet.watch import Watch
 from maitre.jobs.office import Office
+from maitre.server.books import Books
 from maitre.server.control import Control
 from maitre.server.door import door
+from maitre.server.events import Events
 from maitre.server.gateway import Gateway
 from maitre.server.jobs import Jobs
 from maitre.server.leases import LeaseSocket
 from maitre.server.lifetime import Lifetime
+from maitre.server.metrics import Metrics
 from maitre.server.money import Money
 from maitre.server.reloader import Reloader
 from maitre.server.routing import Routing
@@ -73,6 +76,9 @@ class _Service:
         Jobs(self._office, self._gateway.bodies, self._control)
         Routing(engine, self._gateway.bodies, self._control)
         self._sync = Sync(home, engine, reloader, self._control)
+        books = Books(self._office)
+        self._events = Events(engine, trust, books, self._control)
+        Metrics(engine, books, self._control)
 
     async def run(self, supervisor: str | None) -> None:
         lifetime, home = self._lifetime, self._home
@@ -85,6 +91,7 @@ class _Service:
             self._url = await self._listen(stack)
             self._engine.backends.door = functools.partial(door, self._engine, self._trust, self._url)
             await stack.enter_async_context(self._office.running())
+            stack.callback(self._events.close)
             leases = LeaseSocket(self._engine, self._trust, lifetime, self._about)
             await stack.enter_async_context(leases.listening(home))
             write_private(home.address_file, msgspec.json.encode({"url": self._url, "pid": os.getpid()}))
@@ -148,6 +155,7 @@ class _Service:
     def _greet(self) -> None:
         providers = self._reloader.config.providers.values()
         log.info("maitre is listening on %s. Point clients at %s/v1", self._url, self._url)
+        log.info("The dashboard is at %s/", self._url)
         for provider in providers:
             log.info("Provider %r: %s, in queue %r", provider.name, provider.base_url or "an agent", provider.queue)
         if not providers:

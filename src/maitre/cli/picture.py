@@ -1,0 +1,157 @@
+"""A snapshot as `maitre top` draws it. Every name goes in as `Text`, so none is read as markup."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from maitre.cli.output import dollars, printable, priority_name
+from maitre.core.units import show_duration
+
+_COLOURS = ("blue", "yellow", "cyan", "magenta", "green", "bright_blue", "bright_magenta", "bright_cyan")
+_SPAN, _TRACKS, _BUDGETS, _BAR = 60, 4, 4, 20
+_WHY = {
+    "slot": "a slot",
+    "lease": "a warm slot",
+    "background_slots": "bg slot",
+    "limit": "rate limit",
+    "context": "context",
+    "pause": "pause",
+    "budget": "held money",
+}
+Part = dict[str, Any]
+
+
+def picture(snapshot: Part, width: int, height: int = 0, chosen: str | None = None, footer: str = "") -> Text:
+    """With a `height`, the queues share the lines that are left, and each scrolls to the chosen call."""
+    lines, queues = list(_summary(snapshot)), snapshot["queues"]
+    heads = [list(_head(queue, width)) for queue in queues]
+    room = height - len(lines) - sum(map(len, heads)) - 2 * len(queues) - 1 if height else 10**6
+    shares = {}
+    for index, queue in enumerate(sorted(queues, key=lambda queue: len(_entries(queue)))):
+        shares[queue["name"]] = share = min(len(_entries(queue)), max(1, room // (len(queues) - index)))
+        room -= share
+    for queue, head in zip(queues, heads, strict=True):
+        lines += [*head, *_table(queue, width, shares[queue["name"]], chosen)]
+    if height:
+        marked = next((index for index, line in enumerate(lines) if line.style == "reverse"), 0)
+        lines = (lines + [Text()] * height)[max(0, marked + 2 - height) :][: height - 1]
+        lines.append(_text(footer, "bold"))
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return Text("\n", no_wrap=True).join(lines)
+
+
+def _summary(snapshot: Part) -> Iterator[Text]:
+    money, jobs = snapshot["money"] or {}, snapshot["jobs"] or {}
+    state = [snapshot["caller"] and f"calls of {snapshot['caller']}", snapshot["stopping"] and "stopping"]
+    yield _text("maitre  ", "bold") + _facts(f"{snapshot['at'][11:19]} UTC", *state)
+    unused = snapshot["config_error"] and f"The config on disk is not in use: {snapshot['config_error']}"
+    for problem in filter(None, (unused, money.get("error"), jobs.get("error"), *snapshot["problems"])):
+        yield _text(problem, "red")
+    if today := money.get("today"):
+        axes = (("real", "real_usd"), ("subscription value", "subscription_value_usd"), ("savings", "savings_usd"))
+        yield Text("Today   ") + _facts(
+            *(f"{dollars(today[k])} {axis}" for axis, k in axes), f"{today['calls']:,} calls"
+        )
+    if counts := [f"{count:,} {status}" for status, count in jobs.get("counts", {}).items() if count]:
+        yield Text("Jobs    ") + _facts(*counts)
+    for budget in sorted(money.get("budgets", ()), key=_spent, reverse=True)[:_BUDGETS]:
+        amounts = f"{dollars(budget['spent_usd'])} of {dollars(budget['usd'])} ({budget['per']})"
+        yield _gauge("Budget", _spent(budget), f"{budget['name']}: {amounts}")
+    for plan in snapshot["plans"]:
+        yield _gauge("Plan", plan["used"] or 0, f"{plan['provider']}: {plan['state']}")
+    if not snapshot["queues"]:
+        yield Text("No queues: no provider is configured. Run `maitre init`.")
+
+
+def _head(queue: Part, width: int) -> Iterator[Text]:
+    waits, hits = queue["waits"], queue["cache_hit_rate"]
+    yield Text()
+    yield _text(queue["name"] + "  ", "bold") + _facts(
+        f"{queue['in_use']}/{queue['slots'] or '∞'} slots",
+        f"{queue['depth']:,} waiting",
+        not queue["enabled"] and "disabled",
+        queue["paused_s"] and f"paused for {show_duration(queue['paused_s'])}",
+        waits and f"wait {show_duration(waits['median_s'])}, p95 {show_duration(waits['p95_s'])}",
+        hits is not None and f"{hits:.0%} cache hits",
+        queue["warm"] and f"{queue['switches']} switches",
+    )
+    yield from _tracks(queue["timeline"], width)
+    for limit in queue["limits"]:
+        unit = "tokens" if "tokens" in limit else "requests"
+        text = f"{limit['used']:,} of {limit[unit]:,} {unit} in {show_duration(limit['per_s'])} {limit['model'] or ''}"
+        yield _gauge("Limit", limit["used"] / limit[unit], text)
+
+
+def _tracks(timeline: Part, width: int) -> Iterator[Text]:
+    """One line a slot: a call is solid, and a slot that is held between calls is shaded."""
+    span, cells = max(0.1, min(_SPAN, timeline["known_s"])), max(1, width - 12)
+    tracks: list[list[tuple[str, str]]] = []
+    ends: list[float] = []
+    for lease in sorted(timeline["leases"], key=lambda lease: -lease["from_s"]):
+        if lease["to_s"] >= span:
+            continue
+        row = next((row for row, end in enumerate(ends) if end >= lease["from_s"] - 0.002), len(ends))
+        if row == len(ends):
+            tracks.append([("·", "dim")] * cells)
+        ends[row : row + 1] = [lease["to_s"]]
+        for mark, (start, end) in [("░", (lease["from_s"], lease["to_s"])), *(("▇", call) for call in lease["calls"])]:
+            for cell in range(max(0, int(cells * (1 - start / span))), math.ceil(cells * (1 - end / span))):
+                tracks[row][cell] = mark, _colour(lease["caller"])
+    for row, track in enumerate(tracks[:_TRACKS]):
+        label = "" if row else f"-{show_duration(span)}"
+        yield Text.assemble((f"{label:<8}", "dim"), *track, ("" if row else " now", "dim"))
+
+
+def _table(queue: Part, width: int, most: int, chosen: str | None) -> Iterator[Text]:
+    entries, free = _entries(queue), max(24, width - 42)
+    widths = (18, free * 3 // 10, free * 4 // 10, free * 3 // 10, 11, 6)
+
+    def line(*cells: Text, style: str = "") -> Text:
+        for cell, size in zip(cells, widths, strict=True):
+            cell.truncate(size, overflow="ellipsis", pad=True)
+        return Text(" ", style).join(cells)
+
+    if entries:
+        yield line(*map(Text, ("STATE", "CALLER", "SESSION", "MODEL", "PRIORITY", "FOR")), style="dim")
+    place = next((index for index, entry in enumerate(entries) if entry["call"] == chosen), 0)
+    for entry in entries[max(0, place + 1 - most) :][:most]:
+        if "position" in entry:
+            state, seconds = Text(f"#{entry['position']} {_WHY[entry['why']]}"), entry["waited_s"]
+        else:
+            state = Text("running", "green") if entry["running"] else Text("holding", "yellow")
+            seconds = entry["held_s"]
+        rest = (entry["session"] or entry["call"], entry["model"] or "", priority_name(entry["priority"]))
+        cells = (state, _text(entry["caller"], _colour(entry["caller"])), *map(_text, (*rest, show_duration(seconds))))
+        yield line(*cells, style="reverse" if entry["call"] == chosen else "")
+    if more := queue["in_use"] + queue["depth"] - most:
+        yield Text(f"and {more:,} more", "dim")
+
+
+def _entries(queue: Part) -> list[Part]:
+    return [*queue["holders"], *queue["waiting"]]
+
+
+def _spent(budget: Part) -> float:
+    return float(budget["spent_usd"]) / float(budget["usd"]) if float(budget["usd"]) else 1
+
+
+def _gauge(label: str, share: float, text: str) -> Text:
+    full = round(_BAR * min(1, max(0, share)))
+    colour = "red" if share >= 1 else "yellow" if share >= 0.8 else "blue"
+    return Text.assemble(f"{label:<8}", ("━" * full, colour), ("─" * (_BAR - full), "dim"), " ", _text(text))
+
+
+def _facts(*facts: object) -> Text:
+    return Text.assemble((" · ".join(printable(str(fact)) for fact in facts if fact), "not bold"))
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _colour(caller: str) -> str:
+    return _COLOURS[zlib.crc32(caller.encode()) % len(_COLOURS)]
