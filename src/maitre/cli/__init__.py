@@ -25,6 +25,7 @@ _MODULES = (
     "sync",
     "route",
     "delegate",
+    "bakeoff",
 )
 _GROUPS = ("spend", "budget", "keys", "service", "db", "install", "hub")  # modules whose commands come after their name
 

@@ -1,6 +1,7 @@
 """Verdicts on answers, and the tallies of them that `best-value` goes by."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterable
 
 from maitre.core.clock import now_ms
@@ -39,9 +40,11 @@ class Verdicts:
             raise CallError("invalid_request", "That call gave no answer to judge")
         return entry
 
-    async def add(self, entry: Entry, source: str, *, good: bool) -> Tally:
+    async def add(self, entry: Entry, source: str, *, good: bool, sample: str | None = None) -> Tally:
+        """It replaces an earlier one on the same call; or, with `sample`, on any answer of its subject's to that."""
         subject = entry.intent, entry.provider, entry.model, entry.effort
-        verdict = sql.Verdict(entry.attempt, entry.at, *subject, source, int(good), entry.input, entry.output)
+        judged = hashlib.sha256("\n".join([*subject, sample]).encode()).hexdigest() if sample else entry.attempt
+        verdict = sql.Verdict(judged, entry.at, *subject, source, int(good), entry.input, entry.output)
         self._take(subject, tally := await self._commits.add(verdict))
         self._on_change()
         return tally

@@ -90,8 +90,9 @@ class Routing:
             job := (await self._engine.database.read(lambda db: jobs.get(db, [given["call"]]))).get(call)
         ):
             call = job.call or call
+        sample = None if given.get("sample") is None else checked(parse_name, given["sample"])
         entry = await self._engine.verdicts.entry_of(call, identity.scope)
-        return self._shown(entry.intent, await self._engine.verdicts.add(entry, source, good=good))
+        return self._shown(entry.intent, await self._engine.verdicts.add(entry, source, good=good, sample=sample))
 
     async def _verdicts(self, request: web.BaseRequest, identity: Identity) -> object:
         """A caller with a key must name the intent, as the names of others' are not its business."""

@@ -43,7 +43,8 @@ def set_quota(db: Connection, provider: str, quota: str) -> None:
 def add_verdicts(db: Connection, verdicts: Iterable[Verdict]) -> None:
     db.executemany(
         f"""INSERT INTO verdicts VALUES ({marks(len(Verdict.__struct_fields__))})
-            ON CONFLICT (call) DO UPDATE SET source = excluded.source, good = excluded.good""",
+            ON CONFLICT (call) DO UPDATE SET at = excluded.at, source = excluded.source, good = excluded.good,
+                input = excluded.input, output = excluded.output""",
         map(astuple, verdicts),
     )
 
