@@ -1,6 +1,7 @@
 """Requests to a gateway, for the commands."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ import httpx2
 from maitre.client.locate import Address
 from maitre.core.errors import MaitreError
 from maitre.dialects.errors import describe_reply
+
+_tls = functools.cache(functools.partial(httpx2.create_ssl_context, trust_env=False))  # slow to make
 
 
 class Api:
@@ -29,7 +32,7 @@ class Api:
         headers = {"x-maitre-key": key} if key else {}
         try:
             with (
-                httpx2.Client(trust_env=False, timeout=httpx2.Timeout(patience, connect=5)) as client,
+                httpx2.Client(verify=_tls(), trust_env=False, timeout=httpx2.Timeout(patience, connect=5)) as client,
                 client.stream(method, url + path, json=body, headers=headers) as response,
             ):
                 if response.status_code >= 300:
