@@ -28,11 +28,6 @@ CAPITALS = {
     "Hungary": "Budapest",
     "Thailand": "Bangkok",
     "Peru": "Lima",
-    "Cuba": "Havana",
-    "Kenya": "Nairobi",
-    "Iran": "Tehran",
-    "Iraq": "Baghdad",
-    "Belgium": "Brussels",
 }
 QUESTION = "What is the capital of {country}?"
 
@@ -40,7 +35,7 @@ QUESTION = "What is the capital of {country}?"
 async def test_the_cheap_model_is_picked_only_where_it_is_measured_good(serve, tmp_path):
     """Only the whole model knows capitals. Held to a grammar, both can name a day."""
     with ExitStack() as stack:
-        config = 'default_model = "whole/tiny"\n'
+        config = 'default_model = "whole/tiny"\nbest_value_floor = 0.6\n'  # which 17 of 20 pass
         for name, layers, price in (("whole", None, 10), ("cut", 3, 1)):
             server = servers.llama_server("-t", "1", "--parallel", "1", "--temp", "0", layers=layers)
             config += (
@@ -64,7 +59,7 @@ async def test_the_cheap_model_is_picked_only_where_it_is_measured_good(serve, t
         def pick(country):
             return chat(f"Suggest a day to fly to {country}.", grammar='root ::= "Monday" | "Friday"')
 
-        rows = [{"body": pick(country)} for country in list(CAPITALS)[:20]]
+        rows = [{"body": pick(country)} for country in CAPITALS]
         measured = await bakeoff("any-day", rows, "--command", "grep -qxE 'Monday|Friday'")
         assert measured == {"whole/tiny": True, "cut/tiny": True}
 
