@@ -13,11 +13,11 @@ from maitre.backends.process import MOST_OUTPUT, run_process
 from maitre.cli.samples import CHAT, Sample, Settings
 from maitre.core.errors import CallError, MaitreError
 from maitre.core.jsontext import decoded
+from maitre.jobs.answers import unfenced
 
 COMMAND_WITHIN = 60  # seconds
 _CANNOT_RUN = (126, 127)  # as a shell says it
 _JUDGE_TOKENS = 2048  # room for a model that reasons first
-_FENCED = re.compile(r"```[a-z]*\s*(.*)```", re.DOTALL | re.IGNORECASE)
 _VERDICT = re.compile(r"[\W_]*(?:verdict[\W_]+)?(good|bad)[\W_]*", re.IGNORECASE)
 _INSTRUCTIONS = (
     "You grade one answer of a language model. The message is JSON with the request, the answer, and perhaps an "
@@ -30,7 +30,7 @@ def is_expected(answer: str, expected: str, *, anywhere: bool) -> bool:
     """Case, spacing, and quotes or a full stop around the answer do not matter. JSON is compared by value."""
     if anywhere:
         return bool(re.search(rf"(?<![\w-])(?<!\d[.,]){re.escape(_plain(expected))}(?![.,]?\d|\w)", _plain(answer)))
-    answer = fenced[1] if (fenced := _FENCED.fullmatch(answer.strip())) else answer
+    answer = unfenced(answer)
     if isinstance(value := decoded(expected.encode()), dict | list):
         return bool(decoded(answer.encode()) == value)
     return _plain(answer) == _plain(expected)

@@ -28,13 +28,17 @@ def check_reply(body: bytes) -> None:
         raise CallError("invalid_answer", f"The provider's reply is not JSON: {body[:100]!r}") from None
 
 
+def unfenced(text: str) -> str:
+    return fenced[1] if (fenced := _FENCED.fullmatch(text.strip())) else text
+
+
 def schema_fault(schema: bytes, body: bytes) -> CallError | None:
     """The answer is JSON by itself, or in one Markdown fence."""
     from referencing.exceptions import Unresolvable
 
     text = reply_text(table(decoded(body))).strip()
     try:
-        answer = msgspec.json.decode(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
+        answer = msgspec.json.decode(unfenced(text))
         if (error := next(validator(schema).iter_errors(answer), None)) is None:
             return None
         fault = f"{error.json_path}: {error.message[:300]}"
