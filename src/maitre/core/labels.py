@@ -1,5 +1,6 @@
 """Labels: what a client says about its call."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
@@ -76,8 +77,13 @@ _PARSERS: dict[str, Callable[[str], Any]] = dict.fromkeys(Labels.__struct_fields
 
 def parse_labels(given: Mapping[str, str]) -> Labels:
     """Check labels given as text. An empty label counts as absent."""
+    return _parsed(tuple(given.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(given: tuple[tuple[str, str], ...]) -> Labels:
     values = {}
-    for name, text in given.items():
+    for name, text in given:
         if name not in _PARSERS:
             raise CallError("invalid_request", f"Unknown label {name[:40]!r}; {suggest(name, _PARSERS)}")
         if text:

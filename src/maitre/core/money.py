@@ -19,8 +19,8 @@ def parse_usd(value: object) -> int:
 
 def usd_text(amount: int) -> str:
     """Exact, with at least two decimals."""
-    dollars, rest = divmod(abs(amount), DOLLAR)
-    return f"{'-' if amount < 0 else ''}{dollars}.{f'{rest:09}'.rstrip('0'):0<2}"
+    digits = str(abs(amount)).zfill(10)
+    return f"{'-' if amount < 0 else ''}{digits[:-9]}.{digits[-9:-7]}{digits[-7:].rstrip('0')}"
 
 
 def show_usd(amount: int) -> str:

@@ -18,12 +18,13 @@ class Extent(Struct, gc=False):
     variant: str | None
 
 
-def read_extent(body: Body) -> Extent:
+def read_extent(body: Body, *, links: bool = True) -> Extent:
+    """Without `links`, it spares the search for content that is held elsewhere."""
     fields = body.fields
     prompt = decoded(fields.prompt) if body.route.path in ("/v1/completions", "/v1/responses") else None
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
     elsewhere = bool(fields.previous_response_id or fields.conversation or isinstance(prompt, dict))
-    if not elsewhere and any(mark in body.data for mark in _LINK_MARKS):
+    if links and not elsewhere and any(mark in body.data for mark in _LINK_MARKS):
         elsewhere = _links_out(decoded(fields.messages or fields.input), 0)
     variant = fields.speed if fields.speed == "fast" else fields.service_tier
     return Extent(prompts, elsewhere, _tool_uses(body), variant if isinstance(variant, str) else None)

@@ -188,7 +188,8 @@ class Reading:
 
     def _hear(self, said: object) -> bool:
         """Count a piece of output, if it has any text."""
-        if characters := _characters(said, 0):
+        plain = said.get("content") if type(said) is dict and len(said) == 1 else None  # as nearly all deltas are
+        if characters := len(plain) if type(plain) is str else _characters(said, 0):
             self.pieces += 1
             self.characters += characters
         return characters > 0

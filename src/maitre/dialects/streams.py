@@ -31,6 +31,14 @@ class Splitter:
     def feed(self, chunk: bytes) -> list[bytes]:
         """The events that this chunk completes. An empty chunk ends the stream, and its last event."""
         rest = self._rest
+        if (
+            not rest
+            and self._sse
+            and chunk.find(b"\n") == len(chunk) - 2 >= 0
+            and chunk[-1:] == b"\n"
+            and b"\r" not in chunk
+        ):
+            return [chunk]  # as nearly all are: one event of one line
         searched = max(0, len(rest) - 2)
         rest += chunk
         ends = [match.end() for match in self._end.finditer(rest, searched)] if chunk else [len(rest)]
@@ -48,4 +56,11 @@ class Splitter:
         """An event's payload. Empty for a comment."""
         if not self._sse:
             return event.strip()
+        if (
+            event.startswith(b"data: {")
+            and event.find(b"\n") == len(event) - 2
+            and b"\r" not in event
+            and event[-1] == 10
+        ):
+            return event[6:-2]
         return b"\n".join([line[5:].lstrip() for line in event.splitlines() if line.startswith(b"data:")])

@@ -1,5 +1,7 @@
 """Gathering what the router needs: the providers' lists, prices, plans and verdicts."""
 
+import time
+
 from maitre.backends.survey import refresh
 from maitre.dialects.routes import Route
 from maitre.engine.plans import Plans
@@ -14,6 +16,8 @@ from maitre.spend.treasury import Treasury
 class Desk:
     def __init__(self, site: Site, treasury: Treasury, plans: Plans, verdicts: Verdicts) -> None:
         self._site, self._treasury, self._plans, self._verdicts = site, treasury, plans, verdicts
+        self._recent: dict[object, Ranking] = {}
+        self._as_of: object = None
 
     def directory(self) -> Directory:
         config, file = self._site.config, self._site.config.file
@@ -30,6 +34,23 @@ class Desk:
         )
 
     async def rank(self, ask: Ask) -> Ranking:
+        """Like calls share a ranking for a quarter of a second, unless something that it depends on has changed."""
+        labels, changes = ask.labels, self._plans.changes + self._verdicts.changes
+        if (as_of := (time.monotonic() // 0.25, changes, self._treasury.prices)) != self._as_of:
+            self._as_of, self._recent = as_of, {}
+        key = (ask.dialect, ask.model, ask.generates, labels.provider, labels.intent, labels.pin, labels.measurement)
+        if ask.workspace is None and (ranking := self._recent.get(key)):
+            return ranking
+        recent, ranking = self._recent, await self._rank(ask)
+        if (
+            ask.workspace is None
+            and ranking.choices
+            and not any(p.is_agent for p in self._site.config.providers.values())
+        ):
+            recent[key] = ranking  # with agents, the body matters too
+        return ranking
+
+    async def _rank(self, ask: Ask) -> Ranking:
         """Model lists and the catalog are fetched only when they can change the choice."""
         surveys = self._site.surveys.values()
         compares = ask.labels.intent or not ask.model or ask.model in (BEST_VALUE, BEST_PLAN)

@@ -1,7 +1,8 @@
 """A request as it goes to one provider: its headers, and the few edits that maitre makes to its body."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from maitre.backends.agent import AgentRun, Door, program_of
@@ -88,7 +89,8 @@ class Dispatch:
         return AgentRun(choice.provider, request.id, request.body, task, request.workspace, door)
 
 
-def served(provider: str, model: str | None, reason: str) -> Headers:
+@functools.lru_cache(maxsize=256)
+def served(provider: str, model: str | None, reason: str) -> Sequence[tuple[str, str]]:
     named = (("x-maitre-provider", provider), ("x-maitre-model", model or ""), ("x-maitre-route", reason))
     return [
         (name, text if text.isascii() and text.isprintable() else quote(text, _HEADER_SAFE)) for name, text in named

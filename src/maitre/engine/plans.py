@@ -33,6 +33,7 @@ log = logging.getLogger("maitre")
 
 class Plans:
     def __init__(self, ledger: Ledger, alerts: Alerts, on_change: Callable[[], None]) -> None:
+        self.changes = 0
         self._ledger = ledger
         self._alerts = alerts
         self._on_change = on_change
@@ -59,6 +60,7 @@ class Plans:
         stored = await self._ledger.database.read(sql.quotas)
         if not self._errands:  # else this gateway may know better
             self._quotas = {name: msgspec.json.decode(text, type=Quota) for name, text in stored.items()}
+            self.changes += 1
 
     async def close(self) -> None:
         if self._errands:
@@ -111,6 +113,7 @@ class Plans:
         quota, was_spent = structs.replace(quota, used=quota.used and round(quota.used, 2)), self._state(provider).spent
         if quota != self._quotas.get(provider.name):
             self._quotas[provider.name] = quota
+            self.changes += 1
             self._start(self._store(provider.name, quota))
         if (plan := self._state(provider)).spent and not was_spent:
             self._alerts.plan(provider.name, plan.state, time_of(round((quota.resets or 0) * 1000)))

@@ -19,6 +19,7 @@ SOURCES = ("caller", "schema", "expected", "command", "model-labelled")
 class Verdicts:
     def __init__(self, ledger: Ledger, on_change: Callable[[], None]) -> None:
         self.tallies: dict[str, list[Tally]] = {}  # by intent
+        self.changes = 0
         self._ledger = ledger
         self._on_change = on_change
         self._commits = GroupCommit(ledger.database, _add)
@@ -52,6 +53,7 @@ class Verdicts:
     def _take(self, subject: sql.Subject, tally: Tally) -> None:
         others = [t for t in self.tallies.get(subject[0], ()) if (t.provider, t.model, t.effort) != subject[1:]]
         self.tallies[subject[0]] = [*others, tally] if tally.count else others
+        self.changes += 1
 
 
 def _add(db: Connection, verdicts: list[sql.Verdict]) -> list[Tally]:

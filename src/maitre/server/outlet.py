@@ -60,7 +60,11 @@ class Outlet:
 
     async def send(self, headers: Headers, data: bytes) -> None:
         self.stop_keeping()  # for good: a comment after an `id:` line crashes OpenAI's SDK
-        await self._write(await self._open(200, headers), data)
+        stream, transport = self._stream, self._request.transport
+        if stream is not None and transport and len(data) <= _FITS_THE_SOCKET and not transport.get_write_buffer_size():
+            await stream.write(data)  # it cannot wait, so it needs no timer
+        else:
+            await self._write(await self._open(200, headers), data)
 
     async def finish(self, reply: Reply) -> web.StreamResponse:
         self.stop_keeping()

@@ -21,7 +21,8 @@ class Bound(Struct, gc=False):
 
 
 def bound(body: Body, price: Price, default_max_tokens: int) -> Bound:
-    extent, size, window = read_extent(body), len(body.data), price.context_window
+    size, window = len(body.data), price.context_window
+    extent = read_extent(body, links=not (window and size >= window))  # then it holds for the whole window anyway
     if extent.elsewhere:
         tokens = window or max(size, UNKNOWN_WINDOW)
     else:  # a batch of inputs has a window for each

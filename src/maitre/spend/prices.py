@@ -27,11 +27,8 @@ class Prices:
         self._catalog_loaded = False
 
     async def find(self, provider: Provider, model: str) -> Price | None:
-        if (
-            not self._catalog_loaded
-            and (provider.plan or not provider.self_hosted)
-            and not _is_whole(self._table(provider, model))
-        ):
+        is_new = not self._catalog_loaded and (provider.name, model) not in self._known
+        if is_new and _needs_catalog(provider, self._table(provider, model)):
             await self.load_catalog()
         return self.get(provider, model)
 
@@ -53,7 +50,7 @@ class Prices:
 
     def _look_up(self, provider: Provider, model: str) -> Price | None:
         table = self._table(provider, model)
-        if (provider.self_hosted and not provider.plan) or _is_whole(table):
+        if not _needs_catalog(provider, table):
             return _configured(table, None, model) if table else FREE
         from maitre.spend.catalog import catalog_price
 
@@ -72,8 +69,8 @@ class Prices:
         return None
 
 
-def _is_whole(table: PriceTable | None) -> bool:
-    return bool(table and table.context_window and table.max_output)
+def _needs_catalog(provider: Provider, table: PriceTable | None) -> bool:
+    return not ((provider.self_hosted and not provider.plan) or (table and table.context_window and table.max_output))
 
 
 def _configured(table: PriceTable, listed: Price | None, model: str) -> Price:

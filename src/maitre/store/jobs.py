@@ -35,16 +35,15 @@ class Job(Struct, gc=False):
 
 
 Stored = tuple[bytes, bytes]  # a job's terms and its body
-_FIXED = Job.__struct_fields__.index("fingerprint")
-_SAVE = f"UPDATE jobs SET {', '.join(f'{name} = ?' for name in Job.__struct_fields__[_FIXED:])} WHERE id = ?"
+_INSERT = f"INSERT INTO jobs VALUES ({marks(len(Job.__struct_fields__))})"
+_CHANGING = Job.__struct_fields__[Job.__struct_fields__.index("fingerprint") :]
+_SAVE = f"{_INSERT} ON CONFLICT (id) DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in _CHANGING)}"
 _FREE = "jobs INDEXED BY jobs_free WHERE status = 'pending' AND owner = ''"
 
 
 def add(db: Connection, jobs: Sequence[Job], requests: Iterable[tuple[str, bytes, bytes]]) -> None:
     """A job whose key is taken is left out, with its request."""
-    db.executemany(
-        f"INSERT INTO jobs VALUES ({marks(len(Job.__struct_fields__))}) ON CONFLICT DO NOTHING", map(astuple, jobs)
-    )
+    db.executemany(_INSERT + " ON CONFLICT DO NOTHING", map(astuple, jobs))
     if any(job.key for job in jobs):
         added = get(db, [job.id for job in jobs])
         requests = [request for request in requests if request[0] in added]
@@ -63,7 +62,7 @@ def with_keys(db: Connection, caller: str, keys: Iterable[str]) -> dict[str, Job
 
 
 def save(db: Connection, jobs: Iterable[Job]) -> None:
-    db.executemany(_SAVE, [(*astuple(job)[_FIXED:], job.id) for job in jobs])
+    db.executemany(_SAVE, map(astuple, jobs))
 
 
 def requests(db: Connection, ids: Iterable[str]) -> dict[str, Stored]:

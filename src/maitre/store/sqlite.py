@@ -1,11 +1,14 @@
 """A SQLite file in WAL mode. Commits survive `kill -9`; they are not synced, so a power cut can lose the last."""
 
 import contextlib
+import functools
+import itertools
 import os
+import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock
@@ -15,6 +18,7 @@ from maitre.store.sql import Connection, Many, Pattern, StoreError
 
 T = TypeVar("T")
 _PATIENCE = 2  # seconds to wait for another program's lock
+_ROW = re.compile(r"(?<=VALUES )\([?, ]+\)")
 _ADVICE = {
     "SQLITE_BUSY": "Close the program that has it locked",
     "SQLITE_FULL": "Free some disk space",
@@ -27,13 +31,37 @@ sqlite3.register_adapter(Many, lambda texts: msgspec.json.encode(texts).decode()
 sqlite3.register_adapter(Pattern, as_glob)
 
 
+class _Connection(sqlite3.Connection):
+    def executemany(self, sql: str, rows: Iterable[Any], /) -> Any:
+        """Rows are inserted many to a statement, since each step takes the interpreter from the event loop and back."""
+        if (row := _ROW.search(sql)) is None:
+            return super().executemany(sql, rows)
+        values, width, start = list(itertools.chain.from_iterable(rows)), row[0].count("?"), 0
+        for count in (256, 64, 16, 4, 1):
+            while len(values) - start >= count * width:
+                self.execute(_repeated(sql, row[0], count), values[start : (start := start + count * width)])
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _repeated(sql: str, row: str, count: int) -> str:
+    return sql.replace(row, ", ".join([row] * count), 1)
+
+
 class Sqlite:
     def __init__(self, path: Path) -> None:
         self._path = path
         with _explained(path, "opened"):
             with contextlib.suppress(FileExistsError):  # closing a file that is open elsewhere would drop its locks
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-            self._connection = sqlite3.connect(path, _PATIENCE, isolation_level=None, check_same_thread=False)
+            self._connection = sqlite3.connect(
+                path,
+                _PATIENCE,
+                isolation_level=None,
+                check_same_thread=False,
+                factory=_Connection,
+                cached_statements=256,
+            )
             self._connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216")
             if self._connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
                 with FileLock(path.parent / "new-database.lock"):  # SQLite does not wait for the lock that this takes
