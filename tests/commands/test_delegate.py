@@ -44,7 +44,7 @@ async def test_the_answer_is_printed_apart_from_usage_and_plan(serve, tmp_path):
     done = await gateway.command("delegate", "--workspace", tmp_path, "--write", "--json", stdin="fix it")
     result = json.loads(done.stdout)
     assert (result["answer"], result["plan"]) == (f"fix it write {folder}", "flat")
-    assert result["usage"]["completion_tokens"] == 3
+    assert result["usage"]["output_tokens"] == 3
     spent = (await gateway.admin("GET", "/maitre/spend?caller=cli:delegate")).json
     assert spent["calls"] == 2
 

@@ -61,9 +61,8 @@ def delegate(
         print_json(result)
         return
     print(printable(result["answer"], keep="\n\t") if sys.stdout.isatty() else result["answer"], flush=True)
-    usage = result["usage"] or {}
-    counts = [usage.get(name) for name in ("prompt_tokens", "completion_tokens")]
-    tokens = "no token counts" if None in counts else f"{counts[0]} tokens in, {counts[1]} out"
+    usage = result["usage"]
+    tokens = f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out" if usage else "no token counts"
     warn(", ".join(filter(None, (f"plan {result['plan']}", result["model"], tokens))))
 
 
