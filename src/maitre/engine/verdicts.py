@@ -37,6 +37,8 @@ class Verdicts:
             raise CallError("not_found", f"There is no finished call {call!r}; give the reply's x-maitre-call")
         if not entry.intent:
             raise CallError("invalid_request", "That call had no intent label, so a verdict on it would decide nothing")
+        if entry.route == "dedup":
+            raise CallError("invalid_request", "That call shared another's answer, which counts once; judge the other")
         if entry.status != 200:
             raise CallError("invalid_request", "That call gave no answer to judge")
         return entry

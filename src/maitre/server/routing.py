@@ -86,10 +86,9 @@ class Routing:
         if not isinstance(good := given.get("good"), bool) or not isinstance(given.get("call"), str):
             raise CallError("invalid_request", 'Send {"call": the reply\'s x-maitre-call, "good": true or false}')
         call, source = checked(parse_name, given["call"]), checked(one_of(*SOURCES), given.get("source", "caller"))
-        if call.startswith("job_") and (
-            job := (await self._engine.database.read(lambda db: jobs.get(db, [given["call"]]))).get(call)
-        ):
-            call = job.call or call
+        if call.startswith("job_"):
+            found = await self._engine.database.read(lambda db: jobs.get(db, [given["call"]]))
+            call = found[call].call if call in found else call
         sample = None if given.get("sample") is None else checked(parse_name, given["sample"])
         entry = await self._engine.verdicts.entry_of(call, identity.scope)
         return self._shown(entry.intent, await self._engine.verdicts.add(entry, source, good=good, sample=sample))
