@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -26,7 +26,11 @@ _CLOCKS_DIFFER_BY = 600  # seconds, at most
 _JSON = "application/json"
 _ANTHROPIC_STATUS = {
     "invalid_request_error": 400,
+    "authentication_error": 401,
     "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
     "rate_limit_error": 429,
     "overloaded_error": 529,
 }
@@ -45,7 +49,7 @@ class Undecided(Exception):
 
 
 class Item(NamedTuple):
-    id: str
+    id: str  # empty: it stands for all of the batch
     status: int  # 0: it never ran
     body: bytes
 
@@ -62,21 +66,26 @@ class BatchApi:
     async def create(self, id: str, endpoint: str, bodies: Sequence[tuple[str, bytes]]) -> str:
         raise NotImplementedError
 
-    async def find(self, id: str, since: float, size: int) -> str | None:
-        """The batch that an uncertain `create` made, if it made one."""
+    async def find(self, id: str, since: float, size: int, others: Container[str]) -> str | None:
+        """The batch that an uncertain `create` made, if it made one. It is none of the `others`."""
         raise NotImplementedError
 
     def has_ended(self, batch: dict[str, Any]) -> bool:
         raise NotImplementedError
 
-    def results(self, batch: dict[str, Any]) -> AsyncIterator[Item]:
+    def results(self, batch: dict[str, Any]) -> AsyncGenerator[Item, None]:
         raise NotImplementedError
+
+    async def check(self) -> None:
+        """Raises unless the provider can be reached, and lets this key list its batches."""
+        await self._json("GET", self.path, query="limit=1")
 
     async def get(self, remote: str) -> dict[str, Any]:
         return await self._json("GET", self._at(remote))
 
-    async def cancel(self, remote: str) -> None:
-        await self._json("POST", self._at(remote) + "/cancel")
+    async def cancel(self, batch: dict[str, Any]) -> None:
+        if (batch.get("status") or batch.get("processing_status")) in ("validating", "in_progress"):
+            await self._json("POST", self._at(batch.get("id")) + "/cancel")
 
     def _at(self, remote: object) -> str:
         return f"{self.path}/{quote(str(remote), safe='')}"
@@ -127,7 +136,8 @@ class _OpenAi(BatchApi):
         ]
         boundary = secrets.token_hex(16)
         part = f'--{boundary}\r\nContent-Disposition: form-data; name="{{}}"{{}}\r\n\r\n'
-        head = part.format("purpose", "") + "batch\r\n" + part.format("file", f'; filename="{id}.jsonl"')
+        about = f'; filename="{id}.jsonl"\r\nContent-Type: application/octet-stream'
+        head = part.format("purpose", "") + "batch\r\n" + part.format("file", about)
         form = head.encode() + msgspec.json.Encoder().encode_lines(lines) + f"\r\n--{boundary}--\r\n".encode()
         try:
             file = await self._json("POST", "/v1/files", form, f"multipart/form-data; boundary={boundary}")
@@ -136,7 +146,7 @@ class _OpenAi(BatchApi):
         batch = {"input_file_id": file.get("id"), "endpoint": endpoint, "completion_window": "24h"}
         return await self._created(msgspec.json.encode(batch | {"metadata": {"maitre": id}}))
 
-    async def find(self, id: str, since: float, size: int) -> str | None:
+    async def find(self, id: str, since: float, size: int, others: Container[str]) -> str | None:
         async for batch in self._newest("after"):
             if table(batch.get("metadata")).get("maitre") == id:
                 return str(batch.get("id"))
@@ -147,19 +157,19 @@ class _OpenAi(BatchApi):
     def has_ended(self, batch: dict[str, Any]) -> bool:
         return batch.get("status") in ("completed", "failed", "expired", "cancelled")
 
-    async def results(self, batch: dict[str, Any]) -> AsyncIterator[Item]:
+    async def results(self, batch: dict[str, Any]) -> AsyncGenerator[Item, None]:
         if batch.get("status") == "failed":  # it was refused whole
             first = next(iter(items(table(batch.get("errors")).get("data"))), {"message": "The batch failed"})
             status = 429 if first.get("code") == "token_limit_exceeded" else 400
             yield Item("", status, msgspec.json.encode({"error": first}))
         for file in filter(None, (batch.get("output_file_id"), batch.get("error_file_id"))):
             async for line in self._lines(f"/v1/files/{quote(str(file), safe='')}/content"):
-                response = table(line.get("response"))
-                yield Item(
-                    str(line.get("custom_id")),
-                    count(response.get("status_code")),
-                    msgspec.json.encode(response.get("body")),
-                )
+                name, response, error = str(line.get("custom_id")), table(line.get("response")), line.get("error")
+                if status := count(response.get("status_code")):
+                    yield Item(name, status, msgspec.json.encode(response.get("body")))
+                else:
+                    never_ran = table(error).get("code") in ("batch_expired", "batch_cancelled")
+                    yield Item(name, 0 if never_ran else 500, msgspec.json.encode({"error": error}))
 
 
 class _Anthropic(BatchApi):
@@ -169,19 +179,25 @@ class _Anthropic(BatchApi):
         requests = [{"custom_id": name, "params": Raw(body)} for name, body in bodies]
         return await self._created(msgspec.json.encode({"requests": requests}))
 
-    async def find(self, id: str, since: float, size: int) -> str | None:
+    async def find(self, id: str, since: float, size: int, others: Container[str]) -> str | None:
         """Its batches have no name of ours, except in their results."""
         undecided = False
         async for batch in self._newest("after_id"):
-            with contextlib.suppress(ValueError):
-                if datetime.fromisoformat(str(batch.get("created_at"))).timestamp() < since - _CLOCKS_DIFFER_BY:
-                    break
-            if sum(map(count, table(batch.get("request_counts")).values())) != size:
+            try:
+                later = datetime.fromisoformat(str(batch.get("created_at"))).timestamp() - since
+            except ValueError:
+                later = 0
+            if later < -_CLOCKS_DIFFER_BY:
+                break
+            same_size = sum(map(count, table(batch.get("request_counts")).values())) == size
+            if not same_size or later > _CLOCKS_DIFFER_BY + self._provider.timeout or str(batch.get("id")) in others:
                 continue
             if not self.has_ended(batch):
                 undecided = True
-            elif any([item.id.startswith(id) async for item in self.results(batch)]):
-                return str(batch.get("id"))
+                continue
+            async with contextlib.aclosing(self.results(batch)) as results:
+                if (first := await anext(results, None)) and first.id.startswith(id):
+                    return str(batch.get("id"))
         if undecided:
             raise Undecided
         return None
@@ -189,7 +205,7 @@ class _Anthropic(BatchApi):
     def has_ended(self, batch: dict[str, Any]) -> bool:
         return batch.get("processing_status") == "ended"
 
-    async def results(self, batch: dict[str, Any]) -> AsyncIterator[Item]:
+    async def results(self, batch: dict[str, Any]) -> AsyncGenerator[Item, None]:
         """Not from its `results_url`: the key goes to no address but the provider's."""
         async for line in self._lines(self._at(batch.get("id")) + "/results"):
             name, result = str(line.get("custom_id")), table(line.get("result"))

@@ -89,7 +89,9 @@ class Calls:
             status = failure.status if failure.status >= 400 else 502
             error = error_body(request.body.route.dialect, describe(status, failure.code, failure.message))
             return Reply(status, [*headers, ("x-should-retry", "false")], error, refused=True)
-        headers += [*served(job.provider, job.model, "job"), ("x-maitre-cost-usd", usd_text(job.usd or 0))]
+        headers += served(job.provider, job.model, "job")
+        if job.usd is not None:
+            headers.append(("x-maitre-cost-usd", usd_text(job.usd)))
         paid = Entry("", 0, 0, "", job.caller, "", job.provider, job.model, call=request.id, usd=job.usd)
         return Reply(200, headers, bytes(shown["result"]), entry=paid)
 

@@ -12,6 +12,7 @@ from maitre.core.clock import now_ms
 from maitre.core.errors import CallError
 from maitre.core.ids import life
 from maitre.core.price import Price, at_batch_rates
+from maitre.core.provider import Provider
 from maitre.engine.attempt import Attempt
 from maitre.engine.bill import bill, worth
 from maitre.engine.engine import Engine
@@ -20,17 +21,18 @@ from maitre.jobs.answers import check_reply, schema_fault
 from maitre.jobs.board import Board, Change, Changed, apply_changes
 from maitre.jobs.run import judge_reply
 from maitre.jobs.states import Failure
-from maitre.jobs.terms import read_terms
+from maitre.jobs.terms import batch_mode, read_terms
 from maitre.spend.book import unsent
 from maitre.store import batches, settlements
 from maitre.store import jobs as sql
 from maitre.store.batches import ProviderBatch
 from maitre.store.jobs import Job
 from maitre.store.spend import Entry
-from maitre.store.sql import Connection, StoreError
+from maitre.store.sql import Connection
 
 _DUTY = "collector"
 _AT_A_TIME = 200
+_GONE_AFTER_MS = 2 * 86_400_000  # before that, a wrong key is the likelier cause of a 404
 _NEVER_RAN = Item("", 0, b"")
 _VANISHED = Item("", 504, b'{"error": {"code": "outcome_unknown", "message": "The provider has lost its batch"}}')
 
@@ -38,8 +40,10 @@ _VANISHED = Item("", 504, b'{"error": {"code": "outcome_unknown", "message": "Th
 class Collector:
     def __init__(self, engine: Engine, board: Board) -> None:
         self.failures: dict[str, str] = {}  # by batch
+        self.held: dict[str, tuple[float, str]] = {}  # lanes that send no batch for now: until when, and why
         self._engine, self._board = engine, board
         self._polled: dict[str, float] = {}
+        self._sought: dict[str, float] = {}  # since when
 
     async def is_on_duty(self) -> bool:
         """Of many gateways, one sends and collects batches."""
@@ -54,9 +58,10 @@ class Collector:
         under_way = await self._engine.database.read(batches.every)
         self._polled = {batch.id: self._polled.get(batch.id, 0) for batch in under_way}
         self.failures = {id: failure for id, failure in self.failures.items() if id in self._polled}
+        self._sought = {id: since for id, since in self._sought.items() if id in self._polled}
         for batch in under_way:
             try:
-                await self._follow(batch)
+                await self._follow(batch, {other.remote for other in under_way})
             except (CallError, Refused) as error:
                 self.failures[batch.id] = f"A batch at {batch.provider!r} cannot be collected yet: {error}"
 
@@ -79,42 +84,47 @@ class Collector:
         await database.write(end)
         self._engine.peers.hear("jobs")
 
-    async def _follow(self, batch: ProviderBatch) -> None:
+    async def _follow(self, batch: ProviderBatch, known: set[str]) -> None:
         if batch.status == "preparing":
             return await self.give_up(batch)
-        provider, database = self._engine.site.config.providers.get(batch.provider), self._engine.database
+        provider, database = self._provider(batch), self._engine.database
         if provider is None or not provider.batch:
             raise CallError("invalid_request", "the provider, or its batch setting, is no longer in the config")
         if time.time() < self._polled[batch.id] + provider.batch_poll:
             return None
         self._polled[batch.id] = time.time()
         api = batch_api(self._engine.backends.http, provider, msgspec.msgpack.decode(batch.headers, type=Headers))
-        if not batch.remote and not await self._find(api, batch, patience=min(120, 2 + 2 * provider.batch_poll)):
+        if not batch.remote and not await self._find(api, batch, known, min(120, 2 + 2 * provider.batch_poll)):
             return None
         try:
             state = await api.get(batch.remote)
+            if api.has_ended(state):
+                await self._settle(api, batch, state)
+            elif not await database.read(lambda db: sql.owned(db, [batch.id])):  # all of its jobs were cancelled
+                await api.cancel(state)
         except Refused as error:
-            if error.status != 404 or now_ms() - batch.at < 2 * 86_400_000:  # a wrong key may not see it either
+            if error.status != 404 or now_ms() - batch.at < _GONE_AFTER_MS:
                 raise
-            return await self.give_up(batch, _VANISHED)
+            await self.give_up(batch, _VANISHED)
         self.failures.pop(batch.id, None)
-        if api.has_ended(state):
-            return await self._settle(api, batch, state)
-        if not await database.read(lambda db: sql.owned(db, [batch.id])):  # all of its jobs were cancelled
-            await api.cancel(batch.remote)
         return None
 
-    async def _find(self, api: BatchApi, batch: ProviderBatch, patience: float) -> bool:
-        database = self._engine.database
+    async def _find(self, api: BatchApi, batch: ProviderBatch, known: set[str], patience: float) -> bool:
+        """A create may still be on its way into the provider's list, so one look that finds nothing is not enough."""
+        database, now = self._engine.database, time.monotonic()
         size = len(await database.read(lambda db: batches.items(db, batch.id)))
         try:
-            batch.remote = (size and await api.find(batch.id, batch.at / 1000, size)) or ""
+            batch.remote = (size and await api.find(batch.id, batch.at / 1000, size, known)) or ""
         except Undecided:
+            self.failures[batch.id] = (
+                f"A batch may have been created at {batch.provider!r}. Its {size:,} jobs wait until the batches "
+                "of that size there have ended, which shows whether one is theirs"
+            )
             return False
         if batch.remote:
             batch.status = "submitted"
             await database.write(lambda db: batches.save(db, batch))
-        elif now_ms() > batch.at + patience * 1000:
+        elif now > self._sought.setdefault(batch.id, now) + patience:
             await self.give_up(batch)
         return bool(batch.remote)
 
@@ -137,13 +147,15 @@ class Collector:
         """Results and their entries go into one commit, before the ledger gets them."""
         database, ids = self._engine.database, [job for job, _, _ in found]
         stored = await database.read(lambda db: sql.requests(db, ids))
-        provider = self._engine.site.config.providers.get(batch.provider)
+        provider = self._provider(batch)
         changes, entries = [], []
         for job, hold, item in found:
             price = await self._engine.treasury.prices.find(provider, hold.model) if provider else None
-            entries.append(entry := _billed(hold, item, price))
-            schema = read_terms(stored[job][0]).schema if job in stored else None
-            changes.append(await self._outcome(job, entry, item, schema))
+            terms, body = stored.get(job, (b"", b""))
+            entry = _billed(hold, item, price, body)
+            if entry.calls or entry.held:
+                entries.append(entry)
+            changes.append(await self._outcome(job, entry, item, read_terms(terms).schema if terms else None))
 
         def store(db: Connection) -> list[Changed]:
             batches.remove_items(db, batch.id, ids)
@@ -153,46 +165,64 @@ class Collector:
         outcomes = await database.write(store)
         await self._engine.treasury.ledger.commit(entries)
         self._board.announce(outcomes)
+        for (_, _, item), outcome in zip(found, outcomes, strict=True):
+            if provider and isinstance(outcome, Job) and item.status not in (0, 200) and item is not _VANISHED:
+                failure, held, _ = judge_reply(item.status, {}, item.body)
+                if held or not item.id:
+                    rest = provider.batch_poll * (1 if held else 10)
+                    self.held[outcome.lane] = time.monotonic() + rest, _refusal(failure)
 
     async def _outcome(self, job: str, entry: Entry, item: Item, schema: bytes | None) -> Change:
-        if item.status != 200:
+        if not item.status:
+            return Change(job, states.put_back, entry.call)
+        if item.status != 200 or "failed" in entry.flags:
             failure, held, again = judge_reply(item.status, {}, item.body)
-            if held or not item.status:
-                return Change(job, _wait_a_while if held else states.put_back, entry.call)
-            return Change(job, functools.partial(states.fail, failure=failure, again=again), entry.call)
+        elif fault := await self._fault(entry, item.body, schema):
+            failure, held, again = Failure.of(fault), False, fault.code == "invalid_answer"
+        else:
+            return Change(job, functools.partial(states.finish, entry=entry), entry.call, item.body)
+
+        def fail(job: Job) -> None:
+            """A job that only allows a batch does not fail with it: it can still go direct."""
+            job.usd = (job.usd or 0) + entry.usd if entry.usd else job.usd
+            if held or (not entry.calls and batch_mode(job.lane) == "allow"):
+                states.put_back(job, _refusal(failure))
+            else:
+                states.fail(job, failure, again=again)
+
+        return Change(job, fail, entry.call)
+
+    async def _fault(self, entry: Entry, reply: bytes, schema: bytes | None) -> CallError | None:
         try:
-            check_reply(item.body)
-            fault = schema and schema_fault(schema, item.body)
-            if schema and entry.intent:
-                await self._engine.verdicts.add(entry, "schema", good=not fault)
-        except StoreError:
-            raise
+            check_reply(reply)
+            fault = schema_fault(schema, reply) if schema else None
         except CallError as error:
-            fault = error
-        if fault:
-            again = fault.code == "invalid_answer"
-            return Change(job, functools.partial(states.fail, failure=Failure.of(fault), again=again), entry.call)
-        return Change(job, functools.partial(states.finish, entry=entry), entry.call, item.body)
+            return error
+        if schema and entry.intent:
+            await self._engine.verdicts.add(entry, "schema", good=not fault)
+        return fault
+
+    def _provider(self, batch: ProviderBatch) -> Provider | None:
+        return self._engine.site.config.providers.get(batch.provider)
 
 
-def _billed(hold: Entry, item: Item, price: Price | None) -> Entry:
+def _billed(hold: Entry, item: Item, price: Price | None, request: bytes) -> Entry:
     if item is _VANISHED:
         return hold
-    if not item.status:
-        return unsent(hold)
+    if not (item.id and item.status):
+        return structs.replace(unsent(hold), input=0)
     entry, attempt = structs.replace(hold, route=hold.route + ", batch", calls=1), Attempt(streams=False)
     attempt.sent, attempt.done, attempt.status = True, True, item.status
     attempt.reading.read_whole(item.body)
-    bill(entry, attempt, price and at_batch_rates(price), b"", left=False)
+    bill(entry, attempt, price and at_batch_rates(price), request, left=False)
     entry.batch_savings = max(0, worth(entry, attempt, price) - (entry.usd or 0))
     return entry
+
+
+def _refusal(failure: Failure) -> str:
+    return f"the batch API refused it ({failure.status}): {failure.message}"
 
 
 def _put_back(job: Job, batch: str) -> None:
     if job.owner == batch:
         states.put_back(job)
-
-
-def _wait_a_while(job: Job) -> None:
-    states.put_back(job, "the provider's batch API is full, or out of money")
-    job.due = now_ms() + 60_000

@@ -24,11 +24,14 @@ def every(db: Connection) -> list[ProviderBatch]:
     return [ProviderBatch(*row) for row in db.execute("SELECT * FROM provider_batches ORDER BY at")]
 
 
-def save(db: Connection, batch: ProviderBatch) -> None:
-    changed = "status = excluded.status, at = excluded.at, remote = excluded.remote"
-    db.execute(
-        f"INSERT INTO provider_batches VALUES ({marks(7)}) ON CONFLICT (id) DO UPDATE SET {changed}", astuple(batch)
-    )
+def add(db: Connection, batch: ProviderBatch) -> None:
+    db.execute(f"INSERT INTO provider_batches VALUES ({marks(7)})", astuple(batch))
+
+
+def save(db: Connection, batch: ProviderBatch) -> bool:
+    """False: another gateway has given it up."""
+    query = "UPDATE provider_batches SET status = ?, at = ?, remote = ? WHERE id = ?"
+    return db.execute(query, (batch.status, batch.at, batch.remote, batch.id)).rowcount == 1
 
 
 def remove(db: Connection, batch: str) -> None:
@@ -48,6 +51,23 @@ def items(db: Connection, batch: str) -> dict[str, Entry]:
 
 def remove_items(db: Connection, batch: str, jobs: Iterable[str]) -> None:
     db.execute(f"DELETE FROM batch_items WHERE batch = ? AND job {AMONG}", (batch, Many(jobs)))
+
+
+def unsent_jobs(db: Connection, lane: str, now: int, most: int) -> list[tuple[str, str]]:
+    """A lane's oldest jobs that are due, each with its call if a gateway has claimed it."""
+    free = """SELECT id, '' FROM jobs INDEXED BY jobs_free
+        WHERE status = 'pending' AND owner = '' AND lane = ? AND due <= ? ORDER BY id LIMIT ?"""
+    return sorted([*claimed_jobs(db, lane), *db.execute(free, (lane, now, most))])[:most]
+
+
+def claimed_jobs(db: Connection, lane: str) -> list[tuple[str, str]]:
+    query = """SELECT id, call FROM jobs INDEXED BY jobs_owned
+        WHERE owner != '' AND owner NOT LIKE 'job%' AND owner NOT LIKE 'batch%' AND status = 'pending' AND lane = ?"""
+    return list(db.execute(query, (lane,)))
+
+
+def body_sizes(db: Connection, jobs: Iterable[str]) -> dict[str, int]:
+    return dict(iter(db.execute(f"SELECT id, length(body) FROM job_requests WHERE id {AMONG}", (Many(jobs),))))
 
 
 def duty_holder(db: Connection, name: str) -> str:
