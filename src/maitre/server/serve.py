@@ -27,6 +27,8 @@ from maitre.engine.engine import Engine
 from maitre.fleet.supervisors import own_label
 from maitre.fleet.watch import Watch
 from maitre.jobs.office import Office
+from maitre.jobs.uploads import Uploads
+from maitre.server.batches import Batches
 from maitre.server.books import Books
 from maitre.server.control import Control
 from maitre.server.door import door
@@ -74,6 +76,8 @@ class _Service:
         self._control.watched.append(lambda: self._office.collector.failures.values())
         Money(engine.treasury, self._control)
         Jobs(self._office, self._gateway.bodies, self._control)
+        self._uploads = Uploads(self._office, self._lifetime)
+        Batches(engine, self._uploads, self._control)
         Routing(engine, self._gateway.bodies, self._control)
         self._sync = Sync(home, engine, reloader, self._control)
         books = Books(self._office)
@@ -92,6 +96,7 @@ class _Service:
             self._engine.backends.door = functools.partial(door, self._engine, self._trust, self._url)
             await stack.enter_async_context(self._office.running())
             stack.callback(self._events.close)
+            self._uploads.start()
             leases = LeaseSocket(self._engine, self._trust, lifetime, self._about)
             await stack.enter_async_context(leases.listening(home))
             write_private(home.address_file, msgspec.json.encode({"url": self._url, "pid": os.getpid()}))

@@ -89,3 +89,51 @@ CREATE TABLE steps (
     PRIMARY KEY (queue, epoch)
 );
 */
+
+-- What is served under /v1/files and /v1/batches. Ids sort by age.
+CREATE TABLE files (
+    id TEXT PRIMARY KEY,
+    caller TEXT NOT NULL,
+    name TEXT NOT NULL,
+    purpose TEXT NOT NULL,
+    created INTEGER NOT NULL,
+    expires INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    ready INTEGER NOT NULL  -- 0: it is still being written
+) WITHOUT ROWID;
+CREATE INDEX files_caller ON files (caller, id);
+CREATE TABLE file_parts (file TEXT NOT NULL, start INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (file, start));
+
+CREATE TABLE batches (
+    id TEXT PRIMARY KEY,
+    caller TEXT NOT NULL,
+    key TEXT,
+    file TEXT NOT NULL,
+    terms BLOB NOT NULL,         -- of each of its jobs
+    metadata BLOB NOT NULL,
+    keep_output INTEGER NOT NULL,
+    created INTEGER NOT NULL,
+    expires INTEGER NOT NULL,
+    step INTEGER NOT NULL,       -- counts its changes, so that each is made once
+    status TEXT NOT NULL,
+    errors BLOB,
+    total INTEGER NOT NULL,
+    completed INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    next_byte INTEGER NOT NULL,  -- the lines of its file before this one have their jobs
+    next_line INTEGER NOT NULL,  -- 0: all have
+    started INTEGER,
+    cancelling INTEGER,
+    finished INTEGER,
+    UNIQUE (caller, key)
+);
+CREATE INDEX batches_finished ON batches (finished);
+
+-- Lines that are in no output file yet. The job is '' if the batch stopped before it made one.
+CREATE TABLE batch_lines (
+    batch TEXT NOT NULL,
+    line INTEGER NOT NULL,
+    name BLOB NOT NULL,
+    job TEXT NOT NULL,
+    PRIMARY KEY (batch, line)
+) WITHOUT ROWID;
