@@ -18,9 +18,25 @@ _errands: contextvars.ContextVar["queue.SimpleQueue[Callable[[], object] | None]
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork has no threads
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
+        """Python's executors refuse work once the main thread has ended, while other threads may still make calls."""
+        future = Future[T]()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(func(*args))
+                except Exception as error:  # noqa: BLE001 - whoever waits gets it
+                    future.set_exception(error)
+
+        threading.Thread(target=work, name="maitre", daemon=True).start()
+        return asyncio.wrap_future(future, loop=self)
+
+
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
     if os.getpid() not in _loops:
-        loop = asyncio.new_event_loop()
+        loop = _Loop()
         if _loops.setdefault(os.getpid(), loop) is loop:
             threading.Thread(target=loop.run_forever, name="maitre", daemon=True).start()
         else:

@@ -1,11 +1,12 @@
 """One request under the retry policy, to a gateway or straight to a provider."""
 
 import asyncio
+import atexit
 import contextlib
+import os
 import re
 import secrets
-import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any
 from urllib.parse import quote
 
@@ -27,6 +28,7 @@ _KEEP_ALIVES = set(filter(None, map(keep_alive, DIALECTS)))
 _ROOT = re.compile(r"(.*?://.*?)/(with|v1|api|maitre)/")
 _FIRST_LOOK, _LONGEST_GAP = 0.05, 1.0  # seconds between looks at a call's place in line
 _ASIDE_WITHIN = 2
+_unfinished: set["Sending"] = set()  # calls that may be running at the other end
 
 
 class Wire:
@@ -35,13 +37,30 @@ class Wire:
     def __init__(self, **options: Any) -> None:
         self.gateways: dict[str, bool] = {}
         self.answered: set[str] = set()
+        self._last: set[asyncio.Task[None]] = set()
         self._options: dict[str, Any] = options | {"limits": httpx2.Limits(max_connections=None, keepalive_expiry=4)}
-        self._by_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, httpx2.AsyncHTTPTransport]()
+        self._by_loop: dict[
+            asyncio.AbstractEventLoop, tuple[httpx2.AsyncHTTPTransport, AsyncGenerator[None, None]]
+        ] = {}
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         if (loop := asyncio.get_running_loop()) not in self._by_loop:
-            self._by_loop[loop] = httpx2.AsyncHTTPTransport(**self._options)
-        return await self._by_loop[loop].handle_async_request(request)
+            self._by_loop[loop] = (httpx2.AsyncHTTPTransport(**self._options), closer := self._closer(loop))
+            await anext(closer)
+        return await self._by_loop[loop][0].handle_async_request(request)
+
+    async def _closer(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        """A loop that ends closes its generators, and gives no other notice."""
+        try:
+            yield
+        finally:
+            await self._by_loop.pop(loop)[0].aclose()
+
+    def tell(self, request: httpx2.Request) -> None:
+        """A last request from a process that is ending, and can no longer start a thread to look up a name."""
+        request.extensions["timeout"] = httpx2.Timeout(_ASIDE_WITHIN).as_dict()
+        with contextlib.suppress(httpx2.HTTPError), httpx2.HTTPTransport(**self._options) as transport:
+            transport.handle_request(request).close()
 
     async def ask(self, request: httpx2.Request) -> dict[str, Any] | None:
         """A small request beside a call. None: there was no answer."""
@@ -66,9 +85,18 @@ class Wire:
             self.gateways[root] = health.get("service") == "maitre"
         return self.gateways[root]
 
+    async def before_closing(self, work: Coroutine[Any, Any, None]) -> None:
+        """Do something that `close` must not break off."""
+        self._last.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._last.discard)
+        await asyncio.shield(task)
+
     async def close(self) -> None:
-        if transport := self._by_loop.pop(asyncio.get_running_loop(), None):
-            await transport.aclose()
+        loop = asyncio.get_running_loop()
+        if tasks := [task for task in list(self._last) if task.get_loop() is loop]:
+            await asyncio.wait(tasks)
+        if held := self._by_loop.get(loop):
+            await held[1].aclose()
 
 
 def root_of(url: httpx2.URL) -> str:
@@ -89,7 +117,6 @@ class Sending:
         self._response: httpx2.Response | None = None
         self._first = b""
         self._rest: AsyncGenerator[bytes, None] | None = None  # of a stream
-        self._running = False  # at the other end, for all that is known
 
     async def open(self) -> httpx2.Response:
         try:
@@ -117,7 +144,7 @@ class Sending:
                     async with self._wait.in_time():
                         chunk = await anext(self._rest, b"") if self._rest else b""
                     if not chunk:
-                        self._running = False
+                        _unfinished.discard(self)
                         return
                 except httpx2.TransportError as error:
                     await self._wait.run(self._try, await self._dropped(error))
@@ -128,9 +155,13 @@ class Sending:
     async def close(self) -> None:
         """A gateway would let a keyed call run on, in case its client comes back. This one will not."""
         await self._hang_up()
-        running, self._running = self._running, False
-        if running and self._own_key and await self._wire.is_gateway(self._root):
+        if self in _unfinished:
+            await self._wire.before_closing(self._cut())
+
+    async def _cut(self) -> None:
+        if await self._wire.is_gateway(self._root):
             await self._wire.ask(self._about("DELETE"))
+        _unfinished.discard(self)
 
     @property
     def _root(self) -> str:
@@ -152,7 +183,8 @@ class Sending:
         if self._wire.gateways.get(self._root):  # silence there means waiting in line, which the deadline bounds
             self._request.extensions["timeout"] = {"connect": 10}
         try:
-            self._running = True
+            if self._own_key:
+                _unfinished.add(self)
             response = self._response = await self._wire.send(self._request)
             self._wire.answered.add(self._root)
             if "x-maitre-call" in response.headers:
@@ -160,7 +192,8 @@ class Sending:
             if response.status_code == 200 and response.headers.get("content-type", "").startswith((SSE, NDJSON)):
                 await self._begin_stream(response)
                 return
-            self._first, self._running = await response.aread(), False
+            self._first = await response.aread()
+            _unfinished.discard(self)
         except httpx2.TransportError as error:
             raise await self._dropped(error) from error
         if response.status_code >= 400:
@@ -178,7 +211,7 @@ class Sending:
                 if event not in _KEEP_ALIVES:
                     reading = Reading()
                     if reading.read(splitter.data(event)) is Part.ERROR and (error := reading.error):
-                        self._running = False
+                        _unfinished.discard(self)
                         self._decline(_status_of(error), error, splitter.data(event))
                     return
                 self._first = self._first[len(event) :]
@@ -193,7 +226,7 @@ class Sending:
     async def _dropped(self, error: httpx2.TransportError) -> Dropped:
         root, reason = self._root, str(error) or type(error).__name__
         if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.UnsupportedProtocol):
-            self._running = False
+            _unfinished.discard(self)
             if self._reconnect:
                 await self._reconnect()
             return Dropped(f"Nothing answers at {root}: {reason}", sent=False, gateway=root in self._wire.answered)
@@ -232,6 +265,17 @@ class Sending:
                 await rest.aclose()
             if self._response:
                 await self._response.aclose()
+
+
+@atexit.register
+def _cut_unfinished() -> None:
+    """The process may end before an interrupted call has been cut, or with a stream still open."""
+    for sending in list(_unfinished):
+        if sending._wire.gateways.get(sending._root) is not False:
+            sending._wire.tell(sending._about("DELETE"))
+
+
+os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 async def _chunks(response: httpx2.Response) -> AsyncGenerator[bytes, None]:

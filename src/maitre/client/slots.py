@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import secrets
+import socket
 from concurrent.futures import Future, InvalidStateError
 
 from maitre.client import bridge
@@ -81,7 +82,8 @@ class Slot:
         reader, writer = await asyncio.open_unix_connection(sock=connection.socket)
         labels = {name: value for name, value in self._labels.items() if name != "session"}
         acquire, renew_after = json.dumps({"op": "acquire", **keys, **labels}).encode() + b"\n", None
-        with contextlib.closing(writer):
+        with contextlib.closing(writer), contextlib.ExitStack() as stack:
+            stack.callback(_hang_up, connection)
             writer.write(acquire)
             while True:
                 try:
@@ -103,6 +105,12 @@ class Slot:
                 log.warning("Going on without a slot of %r: %s", self._queue, reason)
             else:
                 granted.set_exception(UnreachableError(reason, "no_connection"))
+
+
+def _hang_up(connection: Connection) -> None:
+    """Closing alone tells the daemon nothing while a forked child has the socket too."""
+    with contextlib.suppress(OSError):
+        connection.socket.shutdown(socket.SHUT_RDWR)
 
 
 def slot(

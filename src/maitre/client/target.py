@@ -19,7 +19,9 @@ from maitre.dialects.routes import dialect_of, upstream_url
 class Target:
     def __init__(self, url: str | None, key: str | None) -> None:
         self._home = Home.find()
-        self._key = key
+        self._key = key and key.strip()
+        if self._key and not (self._key.isascii() and self._key.isprintable()):
+            raise ValueError("key holds characters that no key has")
         self._local = url is None and is_local(self._home)
         self._address = locate(self._home)
         self._given = url and parse_url(url)
