@@ -53,7 +53,7 @@ async def watch(http: aiohttp.ClientSession, process: psutil.Process, viewers: i
     before, tasks = cpu(process), [asyncio.create_task(view()) for _ in range(viewers)]
     await asyncio.sleep(WATCH)
     print(f"| {viewers} viewers | {(cpu(process) - before) / WATCH:.1%} of a core |")
-    if not all([task.cancel() for task in tasks]):
+    if sum(task.cancel() for task in tasks) < viewers:
         raise RuntimeError("A viewer was refused or dropped")
 
 

@@ -23,7 +23,7 @@ const opened = new Set();
 let chosenSpan;
 
 const sum = (queues, part) => queues.reduce((total, queue) => total + part(queue), 0);
-const priority = (number) => PRIORITIES[number] ?? `priority ${number}`;
+const priority = (number) => PRIORITIES[number] ?? String(number);
 const redraw = () => dispatchEvent(new Event("redraw"));
 
 export function live(snapshot) {
@@ -111,7 +111,7 @@ function state(entry) {
 function actions(entry) {
   const name = entry.session ?? entry.call;
   const rerank = (text) =>
-    action(text, "POST", ["sessions", name, text.toLowerCase()], { done: (now) => `${name} is now ${priority(now.priority)}.` });
+    action(text, "POST", ["sessions", name, text.toLowerCase()], { done: (now) => `${name} now has priority ${priority(now.priority)}.` });
   const cancel = { ask: `Cancel this ${entry.kind} of ${entry.caller}?\n${name}`, done: () => `Cancelled ${name}.` };
   const release = { done: () => `Released the slot of ${name}.` };
   const idle = !entry.position && !entry.running;
@@ -128,7 +128,7 @@ const clipped = (text, ...before) => el("span", { class: "clipped", title: text 
 const COLUMNS = [
   ["State", state, "state"],
   ["Caller", (entry) => clipped(entry.caller, dot(entry.caller))],
-  ["Session", (entry) => clipped([entry.session ?? (entry.kind === "job" ? "(a job)" : "–"), entry.group].filter(Boolean).join(" · "))],
+  ["Session", (entry) => clipped([entry.session ?? (entry.kind === "job" && "(a job)"), entry.group].filter(Boolean).join(" · ") || "–")],
   ["Model", (entry) => entry.model && clipped(entry.model), "model"],
   ["Priority", (entry) => priority(entry.priority), "priority"],
   ["For", (entry) => seconds(entry.waited_s ?? entry.held_s), "number time"],
