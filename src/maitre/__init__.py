@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from maitre.client.pools import pool
-from maitre.core.extensions import Call, Cost, Decision, register_admission_hook, register_cost_source
 
 if TYPE_CHECKING:
     from maitre.client.asynchronous import AsyncClient, AsyncJob, Reply
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from maitre.client.policy import State
     from maitre.client.slots import slot
     from maitre.client.transport import Transport
+    from maitre.core.extensions import Call, Cost, Decision, register_admission_hook, register_cost_source
     from maitre.fleet.member import exit_if_stale, register_process, should_respawn
 
 __version__ = "0.1.0"
@@ -61,6 +61,7 @@ _LAZY = {
     **dict.fromkeys(("Client", "Job"), "client.blocking"),
     **dict.fromkeys((name for name in __all__ if name.endswith("Error")), "client.errors"),
     **dict.fromkeys(("exit_if_stale", "register_process", "should_respawn"), "fleet.member"),
+    **dict.fromkeys(("Call", "Cost", "Decision", "register_admission_hook", "register_cost_source"), "core.extensions"),
     "State": "client.policy",
     "slot": "client.slots",
     "Transport": "client.transport",

@@ -83,6 +83,8 @@ class AsyncClient:
         **labels: Label,
     ) -> Reply:
         """Wait for a place, make the call, and return the reply."""
+        if not isinstance(body, Mapping):
+            raise TypeError('The body is a request such as {"model": …, "messages": […]}')
         if body.get("stream"):
             raise ValueError("For a streamed reply, use client.stream")
         body = {**body, "stream": False} if endpoint in ("/api/chat", "/api/generate") else body

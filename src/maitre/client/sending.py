@@ -173,6 +173,8 @@ class Sending:
         try:
             if self._wait.watched and "idempotency-key" in self._request.headers:
                 await self._watch(receiving)
+            elif self._root not in self._wire.gateways and (await asyncio.wait([receiving], timeout=_LONGEST_GAP))[1]:
+                await self._wire.is_gateway(self._root)  # while it can still say so
             await receiving
         finally:
             if receiving.cancel():

@@ -79,7 +79,8 @@ class Repeats:
         run = self._share if request.labels.dedup else self._run
         if request.key is None:
             return await run(request, sink)
-        fingerprint = hashlib.sha256(f"{request.body.route.path}\n".encode() + request.body.data).digest()
+        target = (request.body.route.path, request.query, request.labels.provider)
+        fingerprint = hashlib.sha256(repr(target).encode() + request.body.data).digest()
         return await self._join((request.labels.caller, request.key), fingerprint, run, request, sink)
 
     def find(self, caller: str, name: str) -> Flight:
