@@ -92,7 +92,7 @@ def while_waiting(upstream: str, count: int) -> tuple[float, float]:
     def claim_ten(db: Connection) -> float:
         began = time.perf_counter()
         for lane in sql.lanes(db, 1000):
-            claim(db, sql.free(db, lane, now_ms(), 10, lock=True), lambda job: setattr(job, "owner", "bench"))
+            claim(db, sql.free(db, lane, now_ms(), 10), lambda job: setattr(job, "owner", "bench"))
         return (time.perf_counter() - began) * 1e6
 
     with gateway(SHUT, upstream) as (server, client):

@@ -182,7 +182,7 @@ class Office:
         if job.status != "pending":
             return None
         lane, held = self._worker.lanes.get(job.lane), self.storms.held.get(job.lane)
-        if held and batch_mode(job.lane) == "only":
+        if held and (batch_mode(job.lane) == "only" or (lane and lane.held_by)):
             return held[1]
         return job.waiting or (lane.held_by.message if lane and lane.held_by else None)
 

@@ -41,7 +41,9 @@ class Order(Struct):
         request, labels, now = self.request, self.request.labels, now_ms()
         model = request.body.fields.model or ""
         batched = (
-            () if labels.batch == "never" else (request.body.route.path, labels.intent, labels.pin, self._headers())
+            ()
+            if labels.batch == "never"
+            else (request.body.route.path, labels.intent, labels.pin, labels.measurement, self._headers())
         )
         alike = (labels.caller, labels.project, model, labels.provider, request.nested, request.workspace, *batched)
         lane = f"{max(labels.priority, request.most_urgent):04} {labels.batch} {_digest(alike)}"

@@ -191,9 +191,7 @@ def _claim(db: Connection, wanted: dict[str, tuple[int, str]], known: set[str] |
     if known is not None:
         _lose(db, {life()}, known)
     now = now_ms()
-    return {
-        name: claim(db, sql.free(db, name, now, most, after, lock=True), take) for name, (most, after) in wanted.items()
-    }
+    return {name: claim(db, sql.free(db, name, now, most, after), take) for name, (most, after) in wanted.items()}
 
 
 def _lose(db: Connection, owners: set[str], besides: set[str]) -> list[Changed]:

@@ -1,6 +1,7 @@
 """Moving a SQLite installation to PostgreSQL, in one transaction that commits only if the totals agree."""
 
 import contextlib
+import itertools
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from maitre.store import reports
 from maitre.store.database import Database
 from maitre.store.sql import Connection, marks
 
-_AT_A_TIME = 500
+_MOST_ROWS, _MOST_BYTES = 500, 16 * 2**20  # at a time
 
 
 def copy_databases(paths: list[Path], url: str) -> tuple[dict[str, int], dict[str, int]]:
@@ -43,12 +44,20 @@ def _tables(source: sqlite3.Connection) -> Iterator[str]:
     return (name for (name,) in names.fetchall())
 
 
+def _some(cursor: sqlite3.Cursor) -> Iterator[tuple[object, ...]]:
+    size = 0
+    for row in itertools.islice(cursor, _MOST_ROWS):
+        yield row
+        if (size := size + sum(len(value) for value in row if type(value) is bytes)) > _MOST_BYTES:
+            return
+
+
 def _copy_table(source: sqlite3.Connection, target: Connection, table: str) -> int:
     if table != "ledger":
         target.execute(f"DELETE FROM {table}")
     cursor, copied = source.execute(f"SELECT * FROM {table}"), 0
     columns = [column[0] for column in cursor.description]
-    while rows := cursor.fetchmany(_AT_A_TIME):
+    while rows := list(_some(cursor)):
         target.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks(len(columns))})", rows)
         copied += len(rows)
     if "number" in columns:

@@ -91,19 +91,10 @@ def lanes(db: Connection, most: int) -> list[str]:
     return [lane for (lane,) in db.execute(query, (most,))]
 
 
-def free(db: Connection, lane: str, now: int, most: int, after: str = "", skip: int = 0, *, lock: bool) -> list[Job]:
-    """A lane's oldest jobs that nobody has claimed and that are due."""
-    if skip:
-        query = f"SELECT id FROM {_FREE} AND lane = ? AND due <= ? ORDER BY id LIMIT 1 OFFSET ?"
-        (after,) = db.execute(query, (lane, now, skip - 1)).fetchone() or ("~",)
-    locking = "/* postgres: FOR UPDATE SKIP LOCKED */" if lock else ""
-    query = f"{_FREE} AND lane = ? AND id > ? AND due <= ? ORDER BY id LIMIT ? {locking}"
+def free(db: Connection, lane: str, now: int, most: int, after: str = "") -> list[Job]:
+    """A lane's oldest jobs that nobody has claimed and that are due, locked."""
+    query = f"{_FREE} AND lane = ? AND id > ? AND due <= ? ORDER BY id LIMIT ? /* postgres: FOR UPDATE SKIP LOCKED */"
     return list(_jobs(db, query, lane, after, now, most).values())
-
-
-def count_free(db: Connection, lane: str, most: int) -> int:
-    query = f"SELECT count(*) FROM (SELECT id FROM {_FREE} AND lane = ? LIMIT ?) AS some_of_them"
-    return int(db.execute(query, (lane, most)).fetchone()[0])
 
 
 def leader(db: Connection, fingerprint: str) -> Job | None:
