@@ -1,5 +1,6 @@
 import asyncio
 import json
+import random
 import signal
 from decimal import Decimal
 
@@ -136,3 +137,44 @@ async def test_db_copy_moves_the_ledger_and_the_jobs(serve, postgres, provider):
     await gateway.call(body=dime())
     assert (await spend(gateway))["real_usd"] == Decimal("0.3") and text_of(await get(gateway, done))
     assert (await get(gateway, asked))["status"] == "needs_input"
+
+
+async def test_the_longest_labels_fit_the_ledger(cluster, provider):
+    [gateway], rng = await cluster(1, one_queue(provider.url)), random.Random(0)
+    names = ["".join(chr(rng.randrange(0x4E00, 0x9FA0)) for _ in range(85)) for _ in range(5)]
+    labels = dict(zip(("caller", "project", "session", "intent"), names, strict=False))
+    assert (await gateway.call(body=chat(model=names[-1]), **labels)).status == 200
+    assert (await gateway.call(caller=names[0] * 2)).status == 400 and (await spend(gateway))["calls"] == 1
+
+
+async def test_a_key_that_was_lost_to_another_gateway_is_still_billed(cluster, provider):
+    provider.usual = answering(output=100)
+    a, b = await cluster(2, metered(provider.url, rules="slots = 2"))
+    blockers = [await a.occupy(provider, body=dime()) for _ in range(2)]
+    calls = [await gateway.enqueue(body=dime(), headers={"Idempotency-Key": "k"}) for gateway in (a, b)]
+    refusal = provider.gate(refusing(500))
+    for gate, call in blockers:
+        gate.open()
+        await call
+    await a.until_queue(lambda queue: len(queue["holders"]) == 1 and not queue["depth"])
+    refusal.open()
+    assert sorted(answer.status for answer in await asyncio.gather(*calls)) == [200, 500]
+
+    async def settled():
+        report = await spend(a)
+        return (report["real_usd"], report["held_usd"]) == (Decimal("0.104"), 0)
+
+    await until(settled)
+
+
+async def test_a_gateway_lets_go_of_a_queue_that_it_no_longer_has(cluster, provider):
+    a, b = await cluster(2, one_queue(provider.url, "slots = 4"), ttl=6)
+    b.process.terminate()  # so that the first owns the queue
+    await until(lambda: b.process.poll() is not None)
+    await a.call()
+    config = (a.home / "maitre.toml").read_text()
+    await a.save_config("schema_version = 1\n" + config[config.index("[server]") :])
+    (b.home / "maitre.toml").write_text(config.replace("slots = 4", "slots = 2"))
+    await b.restart()
+    await b.until_queue(lambda queue: queue["slots"] == 2 and queue["depth"] == 0)
+    assert (await b.call()).status == 200 and (await b.queue())["slots"] == 2

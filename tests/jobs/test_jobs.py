@@ -93,6 +93,11 @@ async def test_an_answer_that_does_not_fit_the_schema_goes_to_the_tiers_next_mod
         "message"
     ]
     assert len(await entries(gateway)) == 4
+    await large.stop()  # a paid answer uses an attempt, though the next model then only holds the job back
+    failed = await ended(
+        gateway, await submit(gateway, job(body={"model": "tier:local_fast"}, schema=SCHEMA, max_attempts=2))
+    )
+    assert (failed["status"], len(small.seen)) == ("failed", 5)
 
 
 async def test_a_person_answers_the_user_tier(serve, provider):

@@ -12,7 +12,7 @@ from msgspec import Struct
 from maitre.backends.credentials import Headers
 from maitre.backends.http import Http, NotSent
 from maitre.core.errors import CallError
-from maitre.core.labels import MAX_LENGTH
+from maitre.core.labels import is_name
 from maitre.core.loose import count, table
 from maitre.core.provider import Provider
 
@@ -78,7 +78,7 @@ class Survey:
             return None
         entries = body if isinstance(body, list) else table(body).get("data")
         named = [(table(entry).get("id"), entry) for entry in entries] if isinstance(entries, list) else []
-        return {name: entry for name, entry in named if isinstance(name, str) and 0 < len(name) <= MAX_LENGTH}
+        return {name: entry for name, entry in named if isinstance(name, str) and is_name(name)}
 
     def close(self) -> None:
         if self._task:

@@ -44,10 +44,15 @@ def parse_priority(value: object) -> int:
     raise ValueError(f"{value!r} is not a priority; use 0–{LOWEST}, interactive, child or background")
 
 
+def is_name(text: str) -> bool:
+    """Counted in bytes, since the names of one call share an entry of a PostgreSQL index."""
+    return text.isprintable() and 0 < len(text.encode()) <= MAX_LENGTH
+
+
 def parse_name(value: object) -> str:
     """A name that is safe to show and to store."""
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_LENGTH or not value.isprintable():
-        raise ValueError(f"expected 1 to {MAX_LENGTH} printable characters")
+    if not isinstance(value, str) or not is_name(value):
+        raise ValueError(f"expected printable text of 1 to {MAX_LENGTH} bytes")
     return value
 
 

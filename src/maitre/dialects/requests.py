@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from maitre.core.errors import CallError
 from maitre.core.jsontext import MALFORMED
-from maitre.core.labels import MAX_LENGTH
+from maitre.core.labels import MAX_LENGTH, is_name
 from maitre.core.loose import table
 from maitre.dialects.routes import Route
 
@@ -63,8 +63,8 @@ class Body:
         except MALFORMED as error:
             reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise CallError("invalid_request", f"The body is not a valid JSON request: {reason}") from None
-        if fields.model and (len(fields.model) > MAX_LENGTH or not fields.model.isprintable()):
-            raise CallError("invalid_request", f"A model name has at most {MAX_LENGTH} printable characters")
+        if fields.model and not is_name(fields.model):
+            raise CallError("invalid_request", f"A model name is printable text of at most {MAX_LENGTH} bytes")
         asked = route.dialect == "ollama" if fields.stream is None else fields.stream
         self.streams = asked and route.generates
 

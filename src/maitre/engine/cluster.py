@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable
 
 from maitre.backends.http import Http
@@ -42,7 +43,8 @@ class Cluster(Peers):
         self._url, self._ttl, self._beat = url, ttl, min(1, ttl / 10)
         self._loop = asyncio.get_running_loop()
         self._tables: Tables | None = None
-        self._queues: dict[str, SharedQueue] = {}
+        self._known = weakref.WeakValueDictionary[str, SharedQueue]()
+        self._queues: dict[str, SharedQueue] = {}  # those that it follows: in its config, or in use here
         self._owned: dict[str, int] = {}
         self._topics: set[str] = set()
         self._batch: dict[str, list[m.Event]] = {}  # events that are not known to be committed
@@ -72,10 +74,14 @@ class Cluster(Peers):
         self._disconnect()
 
     def queue(self, config: QueueConfig, cache: Cache, http: Http, events: EventLog) -> SharedQueue:
-        if config.name not in self._queues:
-            self._queues[config.name] = SharedQueue(config, cache, http, events, self)
-            self.hurry()
-        return self._queues[config.name]
+        if (queue := self._known.get(config.name)) is None:
+            queue = self._known[config.name] = SharedQueue(config, cache, http, events, self)
+        self.serve(queue)
+        return queue
+
+    def serve(self, queue: SharedQueue) -> None:
+        self._queues[queue.config.name] = queue
+        self.hurry()
 
     @contextlib.asynccontextmanager
     async def fenced(self, request: Request) -> AsyncIterator[None]:
@@ -151,8 +157,11 @@ class Cluster(Peers):
         except BaseException:
             self._disconnect()
             raise
-        for queue in list(self._queues.values()):
+        for name, queue in list(self._queues.items()):
             queue.deliver()
+            if not (queue.listed or queue.busy or queue.outbox or self._batch.get(name)):
+                self._queues.pop(name).rest()
+                self._owned.pop(name, None)
 
     async def _connect(self) -> Tables:
         tables = self._tables = await Tables.open(self._url, self._notified)
@@ -178,6 +187,7 @@ class Cluster(Peers):
         for name, queue in queues.items():
             if queue.epoch is None:
                 queue.load(*await tables.snapshot(name, queue.snapshot()))
+        for name, queue in queues.items():  # with no await before the batch has its number
             self._batch.setdefault(name, []).extend(queue.outbox)
             queue.outbox = []
         self._sent += 1

@@ -69,6 +69,7 @@ class Engine:
         if peers.shared:
             peers.keep_doing(self.treasury.refresh, 10, "budgets")
             peers.keep_doing(self.treasury.review_shared, 0.05)
+            peers.keep_doing(self.site.watch_facts, 10)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -15,6 +15,9 @@ from maitre.engine.queue import Queue
 from maitre.engine.request import Reply, Sink
 from maitre.engine.retries import NOTHING, Allowance, Next
 from maitre.scheduling import messages as m
+from maitre.store.sql import StoreError
+
+_MOST_STALE = 5  # grants
 
 
 class Passage:
@@ -47,6 +50,7 @@ class Passage:
         """However it ends, one `Leave` tells the queue, so no slot stays held."""
         queue, id, provider = self._queue, self._ticket.id, self._dispatch.choice.provider
         entry: m.Event = m.Arrive(self._ticket)
+        stale = 0
         try:
             while True:
                 self._survey.watch_facts()
@@ -60,6 +64,8 @@ class Passage:
                     continue
                 await self._prepare()
                 if not queue.still_grants(id):
+                    if (stale := stale + 1) == _MOST_STALE:
+                        raise StoreError("The database is too slow to send a call in time for its rate limit")
                     self._purse.close()
                     entry = m.Requeue(id)
                     continue

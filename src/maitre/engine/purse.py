@@ -9,7 +9,7 @@ from maitre.core.budget import Account, Balance
 from maitre.core.clock import day_of, now_ms
 from maitre.core.errors import CallError
 from maitre.core.extensions import Call
-from maitre.core.labels import MAX_LENGTH
+from maitre.core.labels import is_name
 from maitre.core.money import show_usd, usd_text
 from maitre.core.price import Price
 from maitre.engine.attempt import Attempt
@@ -75,7 +75,7 @@ class Purse:
             if enforced:
                 self.dispatch.cap_output(self._bound.output_cap)
         self._stop_claiming()
-        self._entry = self._entry or entry
+        self._entry = self._entry or (self._new_entry() if usd else entry)
         self.dispatch.request.attempts += 1
         return True
 
@@ -93,8 +93,8 @@ class Purse:
         entry, self._entry, choice = self._entry, None, self.dispatch.choice
         assert entry
         bill(entry, attempt, self._price, self.dispatch.request.body.data, left=left)
-        if choice.provider.is_agent and attempt.model and attempt.model.isprintable():
-            entry.model = entry.model or attempt.model[:MAX_LENGTH]
+        if choice.provider.is_agent and attempt.model and is_name(attempt.model):
+            entry.model = entry.model or attempt.model
         if choice.provider.plan:
             entry.subscription_value = worth(entry, attempt, self._treasury.prices.get(choice.provider, entry.model))
         elif choice.instead_of and entry.usd is not None:
@@ -136,6 +136,7 @@ class Purse:
         except StoreError:
             if enforced:
                 raise
+            self.dispatch.request.attempts += 1  # that one is withdrawn, in case its hold was stored even so
             return None
         if shortfall is None:
             self._entry = hold

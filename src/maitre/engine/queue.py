@@ -39,6 +39,7 @@ _EVENT_NAMES = {
 class Queue:
     def __init__(self, config: QueueConfig, cache: Cache, http: Http, events: EventLog) -> None:
         self.config = config
+        self.listed = False  # in the config
         self.facts: Facts | None = None
         self.swapper: Swapper | None = None
         self.settings = self._settings(config, None)
@@ -56,6 +57,9 @@ class Queue:
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.waiters or self.scheduler.slots.by_id)
+
+    def enlist(self) -> None:
+        self.listed = True
 
     def now(self) -> float:
         return time.monotonic()

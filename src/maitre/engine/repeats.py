@@ -159,9 +159,9 @@ class Repeats:
                 raise _Taken
             flight.sent = True
 
-        ran, stored = False, None
+        ran, stored, own = False, None, structs.replace(request, before_send=before_send)
         try:
-            reply = await run(structs.replace(request, before_send=before_send), flight)
+            reply = await run(own, flight)
             if ran := reply.status in GAVE_UP or bool(flight.chunks) or not reply.refused:
                 flight.end(reply)
                 whole = structs.replace(reply, body=b"".join([*flight.chunks, reply.body]))
@@ -176,6 +176,7 @@ class Repeats:
             ran = flight.sent
             raise
         finally:
+            request.attempts = own.attempts  # it may go again, and each attempt has a number of its own
             if marking:  # before a refused client hears, so that it can send the same key again at once
                 await asyncio.shield(self._record(key, request.id, stored, ran=ran))
         flight.end(reply)

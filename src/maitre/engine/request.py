@@ -26,6 +26,7 @@ class Request(Struct, gc=False):
     tried: int = 0  # times that the client has sent it before
     key: str | None = None  # its Idempotency-Key
     once: bool = False  # after an attempt that may have run, there is no other
+    may_have_run: bool = False  # at a choice that it has moved on from
     attempts: int = 0  # so far, at any provider
     workspace: str | None = None  # as in `Ask`
     write: bool = False

@@ -31,10 +31,11 @@ NOTHING = Next()
 class Allowance:
     """The first choice's `max_attempts`, shared by retries and fallbacks, but never too few to try each choice."""
 
-    __slots__ = ("_alone", "_job", "_loading_since", "_most", "_once", "_own", "_tried", "has_alternative")
+    __slots__ = ("_alone", "_job", "_loading_since", "_most", "_once", "_own", "_request", "_tried", "has_alternative")
 
     def __init__(self, request: Request, choices: list[Choice]) -> None:
         self.has_alternative = False
+        self._request = request
         self._most = max(choices[0].provider.max_attempts, len(choices))
         self._job = request.keep is not None  # it waits for its retry on disk
         self._tried, self._once = request.tried, request.once
@@ -61,6 +62,7 @@ class Allowance:
         ):
             return False
         self._own += attempt.sent
+        self._request.may_have_run |= may_have_run
         return True
 
     def judge(self, attempt: Attempt, provider: Provider, *, pooled: bool) -> Next:

@@ -17,6 +17,7 @@ from maitre.scheduling.scheduler import Scheduler, State
 from maitre.scheduling.settings import Settings
 from maitre.scheduling.warmth import Cache
 from maitre.store.events import EventLog
+from maitre.store.sql import StoreError
 
 _Event = m.Arrive | m.Leave | m.Requeue | m.Resume | m.Pause | m.Rerank | m.Renew | m.Release | m.Configure
 _Effect = m.Granted | m.Refused | m.Cancelled | m.Queued | m.Overdue | m.Switched | m.Vacated
@@ -43,7 +44,7 @@ class Link(Protocol):
 
     def is_alive(self) -> bool: ...
 
-    def hurry(self) -> None: ...
+    def serve(self, queue: "SharedQueue") -> None: ...
 
 
 class SharedQueue(Queue):
@@ -63,6 +64,10 @@ class SharedQueue(Queue):
     @property
     def busy(self) -> bool:
         return bool(self._tickets)
+
+    def enlist(self) -> None:
+        super().enlist()
+        self._link.serve(self)
 
     def now(self) -> float:
         return self._link.now()
@@ -96,7 +101,12 @@ class SharedQueue(Queue):
         if self._closed and any(isinstance(event, m.Arrive | m.Requeue) for event in events):
             self.dismiss()
         if events:
-            self._link.hurry()
+            self._link.serve(self)
+
+    def rest(self) -> None:
+        """The cluster no longer follows it, until it has something to send."""
+        self.epoch = self.heard = None
+        self.scheduler = Scheduler(self.settings)
 
     def snapshot(self) -> bytes:
         return encode((self.scheduler.settings, self.scheduler.save()))
@@ -110,6 +120,8 @@ class SharedQueue(Queue):
         """Take in a committed step. The effects that count are those that its owner saw."""
         assert self.epoch is not None and self.heard is not None
         step = _decode_step(data)
+        if epoch > self.epoch + 1:
+            raise StoreError(f"This gateway has missed steps of queue {self.config.name!r}, and loads it again")
         if epoch > self.epoch:
             self.epoch, self.wake = epoch, self.scheduler.step(step.events, step.now)[1]
         if epoch > self.heard:

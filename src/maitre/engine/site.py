@@ -68,7 +68,7 @@ class Site:
         if queue := self.queues.get(config.name) or _heir(config, self._unlisted):
             return queue
         if not keep:
-            return self._new_queue(config)
+            return Queue(config, Cache(), self._http, self._events)
         if len(self._unlisted) >= _MOST_UNLISTED:
             self._unlisted = [queue for queue in self._unlisted if queue.busy]
         if len(self._unlisted) >= _MOST_UNLISTED:
@@ -88,6 +88,11 @@ class Site:
                 problems.append(str(error))
         return problems
 
+    async def watch_facts(self) -> None:
+        """For a gateway that owns a shared queue, though the calls may all come to others."""
+        for survey in self.surveys.values():
+            survey.watch_facts()
+
     def close(self) -> None:
         for survey in self.surveys.values():
             survey.close()
@@ -101,8 +106,11 @@ class Site:
             queue = kept.get(name) or _heir(config, unclaimed) or self._new_queue(config)
             if queue in unclaimed:
                 unclaimed.remove(queue)
+            queue.enlist()
             queue.configure(config, self._facts(config))
             self.queues[name] = queue
+        for queue in unclaimed:
+            queue.listed = False
         self._unlisted = [queue for queue in unclaimed if queue.busy]
         for queue in self._unlisted:
             if not queue.config.providers:

@@ -47,7 +47,7 @@ class Run:
         self._wasted = 0  # on answers that did not fit the schema
 
     async def run(self) -> Failure | None:
-        """Returns what holds it back, if it is pending again without having run."""
+        """Returns what holds it back, if anything."""
         if self._job.requested_model == USER_TIER:
             await self._change(functools.partial(states.move, status="needs_input"))
             return None
@@ -62,10 +62,10 @@ class Run:
             return None
         finally:
             self._board.settled(self._attempts)
-        if held:
+        if held and not self.request.may_have_run:
             return await self.put_back(failure)
-        await self._change(functools.partial(states.fail, failure=failure, again=again))
-        return None
+        await self._change(functools.partial(states.fail, failure=failure, again=again or held))
+        return failure if held else None
 
     async def put_back(self, why: Failure) -> Failure:
         await self._change(functools.partial(states.put_back, why=why.message))

@@ -7,7 +7,7 @@ from aiohttp import web
 from maitre.backends.credentials import Headers
 from maitre.config.schema import Server
 from maitre.core.errors import CallError
-from maitre.core.labels import HEADER_PREFIX, MAX_LENGTH, Labels, parse_labels, split_path
+from maitre.core.labels import HEADER_PREFIX, MAX_LENGTH, Labels, is_name, parse_labels, split_path
 from maitre.dialects.agents import SESSION_HEADERS, labels_in_headers
 from maitre.server.trust import Identity, Trust
 
@@ -73,8 +73,8 @@ def given_labels(request: web.BaseRequest) -> dict[str, str]:
 
 def idempotency_key(request: web.BaseRequest) -> str | None:
     key = request.headers.get("idempotency-key")
-    if key and (len(key) > MAX_LENGTH or not key.isprintable()):
-        raise CallError("invalid_request", f"An Idempotency-Key has at most {MAX_LENGTH} printable characters")
+    if key and not is_name(key):
+        raise CallError("invalid_request", f"An Idempotency-Key is printable text of at most {MAX_LENGTH} bytes")
     return key or None
 
 

@@ -188,6 +188,8 @@ class _Peer:
             self._send_granted(claim[0], asked)
         elif isinstance(effect, m.Vacated | m.Refused):
             del claim[0].listeners[self._claims.pop(claim)]
+            if isinstance(effect, m.Refused):  # the protocol has no refusal, but its clients come back
+                self._writer.close()
 
     def _send_granted(self, queue: Queue, asked: Message) -> None:
         wait = queue.scheduler.warmth.unseen_idle_yield

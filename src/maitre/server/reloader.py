@@ -38,7 +38,7 @@ class Reloader:
     async def follow(self, apply: Callable[[Config], None]) -> None:
         self._keep()
         async for _ in self._source.changes(self._seen):
-            listened = self.config.file.server.listen
+            before = self.config.file.server
             try:
                 if await self._is_being_written():
                     continue
@@ -50,8 +50,9 @@ class Reloader:
             apply(self.config)
             self._keep()
             log.info("Reloaded %s", self._source.path)
-            if self.config.file.server.listen != listened:
-                log.warning("A new [server] listen takes effect at the next start")
+            for key in ("listen", "database", "gateway_ttl"):
+                if getattr(self.config.file.server, key) != getattr(before, key):
+                    log.warning("A new [server] %s takes effect at the next start", key)
 
     async def _is_being_written(self) -> bool:
         """The start of a valid file is often valid too. One that is only cut short is given time to grow."""

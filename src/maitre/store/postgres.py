@@ -22,7 +22,6 @@ AsyncConnection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 _CONNECT_WITHIN, _ANSWER_WITHIN = 5, 60
 _MIGRATING = 0x6D61_6974  # an advisory lock
 _SETTINGS = {
-    "application_name": "maitre",
     "idle_in_transaction_session_timeout": "3s",  # so a frozen process does not keep its locks
     "enable_seqscan": "off",  # a plan that was made for an empty table is kept when the table fills
     "jit": "off",
@@ -46,8 +45,9 @@ _LIKE = str.maketrans({"*": "%", "?": "_", "%": r"\%", "_": r"\_", "\\": "\\\\"}
 
 async def connect(url: str) -> AsyncConnection:
     connection = await asyncpg.connect(
-        url, timeout=_CONNECT_WITHIN, command_timeout=_ANSWER_WITHIN, server_settings=_SETTINGS
+        url, timeout=_CONNECT_WITHIN, command_timeout=_ANSWER_WITHIN, server_settings={"application_name": "maitre"}
     )
+    await connection.execute("".join(f"SET {name} = '{value}';" for name, value in _SETTINGS.items()))  # past a pooler
     await connection.set_type_codec("numeric", schema="pg_catalog", encoder=str, decoder=_number, format="text")
     return connection
 
