@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench bench-warmth soak
+.PHONY: demo test lint docs bench bench-warmth soak
 
 demo: $(READY)
 	@$(BIN)/python -m devtools.demo
@@ -16,6 +16,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src devtools benchmarks
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python -m devtools.references
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.proxy $(ARGS)

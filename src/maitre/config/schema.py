@@ -1,4 +1,7 @@
-"""Every key of maitre.toml, with its default and how it is read."""
+"""Every key of maitre.toml, with its default, how it is read and what it means.
+
+`make docs` writes the text under each key into docs/config.md. It may end with `Default: …`, if the value misleads.
+"""
 
 import contextlib
 import itertools
@@ -7,10 +10,10 @@ import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from maitre.config.tables import Mistake, boolean, fields, list_of, named, or_word, parsers_of, table, text, whole
-from maitre.core.budget import SCOPES, Budget
+from maitre.core.budget import Budget
 from maitre.core.endpoints import parse_listen, parse_url
 from maitre.core.labels import INTERACTIVE, one_of, parse_name, parse_priority
 from maitre.core.money import parse_usd
@@ -51,19 +54,35 @@ def database_url(value: object) -> str:
 
 class Server(Struct, frozen=True):
     listen: Annotated[tuple[str, int], parse_listen] = ("127.0.0.1", 4777)
+    """Beyond loopback it needs [keys](trust.md). Port 0 takes any free one. A change needs a restart."""
     database: Annotated[str | None, database_url] = None
+    """A `postgresql://` URL that [many gateways](cluster.md) can share. A change needs a restart. Default: SQLite."""
     log_file: Annotated[str | None, text] = None
+    """The [event log](gateway.md#the-event-log)."""
     max_body: Annotated[int, parse_size] = 32 * 2**20
+    """One request, after decompression."""
     max_waiting_bytes: Annotated[int, parse_size] = 2**30
+    """All request bodies in memory; beyond it 429."""
+    max_connections: Annotated[int, whole(10)] = 20_000
+    """HTTP connections at once. See [Slow clients](trust.md#slow-clients)."""
     client_timeout: Annotated[float, period] = 60
+    """How long a client may [stall](trust.md#slow-clients) while sending or reading."""
     allowed_hosts: Annotated[tuple[str, ...], list_of(text)] = ()
+    """Names that the gateway answers to, besides loopback and `host.docker.internal`."""
     hooks: Annotated[tuple[str, ...], list_of(text)] = ()
+    """[Admission hooks](extending.md), each as `module:function`."""
     hook_timeout: Annotated[float, period] = 5
+    """How long a hook has to answer."""
     cost_sources: Annotated[tuple[str, ...], list_of(text)] = ()
+    """[Cost sources](extending.md), each as `module:function`."""
     idle_exit: Annotated[float, parse_duration] = 0
+    """How long a [daemon started on demand](daemon.md#the-daemon) outlives its last client."""
     record_calls: Annotated[bool, boolean] = False
+    """Every plain call also leaves a row among the [jobs](jobs.md#upkeep), with no body."""
     keep_jobs: Annotated[float, period] = 86400
+    """How long an ended job [stays](jobs.md#upkeep) after it was first fetched."""
     gateway_ttl: Annotated[float, period] = 30
+    """On PostgreSQL, how long a [silent gateway](cluster.md#faults) keeps its work. A change needs a restart."""
 
 
 _BLOCKING_TOOLS = ("subagent", "subagent_wait", "bg_wait", "ask_user", "contact_supervisor", "intercom")
@@ -73,12 +92,21 @@ class Clients(Struct, frozen=True):
     """What the daemon tells its lease clients."""
 
     fail_open: Annotated[bool, boolean] = True
+    """A client that cannot reach the daemon goes on without a lease."""
     blocking_tools: Annotated[tuple[str, ...], list_of(text)] = _BLOCKING_TOOLS
+    """Tools that wait for another agent or a person, during which a [pi](pi.md) run counts as idle."""
+
+
+class PlanTable(Struct, frozen=True):
+    fee_usd: Annotated[int, parse_usd] = 0
+    """Dollars a month."""
+    shed: Annotated[bool, boolean] = False
+    """Spare it: its work moves to a ready `fallback`, if there is one."""
 
 
 def _plan(value: object) -> Plan:
-    given = fields({"fee_usd": parse_usd, "shed": boolean})(value)
-    return Plan(given.get("fee_usd", 0), given.get("shed", False))
+    given = table(PlanTable)(value)
+    return Plan(given.fee_usd, given.shed)
 
 
 def _argument(value: object) -> str:
@@ -101,23 +129,41 @@ def _tier_name(value: object) -> str:
 
 class ProviderTable(Struct, frozen=True):
     base_url: Annotated[str, parse_url] = ""
+    """An HTTP endpoint. `/v1` is added if there is no path. Ollama's `/api` sits beside `/v1`. Default: None."""
     self_hosted: Annotated[bool | None, boolean] = None
+    """It is free unless priced, and gets [local defaults](#queues). Default: From the address."""
     dialects: Annotated[tuple[str, ...] | None, list_of(one_of(*DIALECTS))] = None
+    """Of `"openai"`, `"anthropic"`, `"ollama"`. Default: What the service is known to speak, else all."""
     models: Annotated[tuple[str, ...] | None, list_of(text)] = None
+    """Patterns of the models that it serves. Default: What it lists."""
     api_key_env: Annotated[str | None, variable] = None
+    """The variable that holds its key. With no key here, the client's own is passed on."""
     api_key_file: Annotated[str | None, text] = None
+    """The file that holds its key, instead. It is read at each use."""
     max_attempts: Annotated[int, whole(1)] = 3
+    """Tries for one call."""
     timeout: Annotated[float, period] = 600
+    """Longest silence before or during a reply; for an agent, its whole run. Connecting has 10 s."""
     stream_usage: Annotated[bool, boolean] = True
+    """Ask for token counts in OpenAI-style streams."""
     default_max_tokens: Annotated[int, whole(1)] = 16384
+    """The output limit that is [held and sent](money.md#what-is-held) when nothing else bounds it."""
     batch: Annotated[str | None, one_of("openai", "anthropic")] = None
+    """`"openai"` or `"anthropic"`: it has that [batch API](batch-apis.md)."""
     batch_poll: Annotated[float, period] = 60
+    """How often its unfinished batches are asked about."""
     cli: Annotated[str | None, one_of("claude", "codex", "gemini", "kimi")] = None
+    """An [agent CLI](agent-clis.md): `"claude"`, `"codex"`, `"gemini"` or `"kimi"`."""
     command: Annotated[tuple[str, ...], list_of(_argument)] = ()
+    """Any other [agent](jobs.md#agents), as a list of words. It gets the prompt on standard input."""
     env: Annotated[tuple[str, ...], list_of(variable)] = ()
+    """More variables that its agent may see."""
     workspaces: Annotated[tuple[str, ...], list_of(text)] = ()
+    """The folders in which its agent may be asked to work."""
     plan: Annotated[Plan | None, _plan] = None
+    """It is a flat-fee [plan](routing.md#plans), with the keys below."""
     fallback: Annotated[tuple[str, ...], list_of(parse_name)] = ()
+    """[Where its work may go](routing.md#tiers-and-fallbacks): `PROVIDER/MODEL`, or a provider for the same model."""
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.base_url, self.cli, self.command))) != 1:
@@ -134,10 +180,15 @@ class ProviderTable(Struct, frozen=True):
 
 class LimitTable(Struct, frozen=True):
     per: Annotated[float, period]
+    """The sliding window."""
     requests: Annotated[int | None, whole(1)] = None
+    """Calls in the window. Set this, `tokens` or both."""
     tokens: Annotated[int | None, whole(1)] = None
+    """Tokens in the window, in and out."""
     burst: Annotated[int | None, whole(1)] = None
+    """This many may go at once, and the rest at an even rate. Requests if `requests` is set, else tokens."""
     model: Annotated[str | None, text] = None
+    """A pattern: only these models count. Default: All."""
 
     def __post_init__(self) -> None:
         if not (self.requests or self.tokens):
@@ -154,44 +205,75 @@ class QueueTable(Struct, frozen=True):
     """The defaults are those of a self-hosted endpoint."""
 
     match: Annotated[tuple[str, ...] | None, list_of(text)] = None
+    """Providers or endpoint URLs. A URL wins over a name. Default: Its name."""
     enabled: Annotated[bool, boolean] = True
+    """`false`: straight through, with no limits, pauses or retries."""
     slots: Annotated[int | Auto | None, or_word(whole(1), auto="auto", unlimited=None)] = "auto"
+    """Calls at once. `"auto"` asks the server. Default: Self-hosted `"auto"`, an agent 2, else `"unlimited"`."""
     background_slots: Annotated[int | Auto | None, or_word(whole(1), all=None)] = "auto"
+    """Running calls of priority 100 and above. Default: 3 with neither slots nor limits, else `"all"`."""
     context_pool: Annotated[int | Auto | None, or_word(whole(1), auto="auto", none=None)] = "auto"
+    """Tokens that the running calls must [fit in together](warmth.md#knowing-the-server), or `"none"`."""
     one_model: Annotated[bool | Auto, or_word(boolean, auto="auto")] = "auto"
+    """The server loads one model at a time."""
     policy: Annotated[str, one_of("priority-aging", "fifo")] = "priority-aging"
+    """Or `"fifo"`. See [Scheduling](scheduling.md)."""
     aging_after_grants: Annotated[int, whole(1)] = 3
+    """A priority that was passed over this many times gets its turn."""
     aging_after: Annotated[float, parse_duration] = 60
+    """So does one that was first passed over this long ago."""
     max_depth: Annotated[int, whole(0)] = 1000
+    """Waiting calls; beyond it 429. Jobs wait on disk, and do not count."""
     max_wait: Annotated[float | None, parse_duration] = None
+    """Longest wait; beyond it 429."""
     warn_after: Annotated[float, or_word(parse_duration, never=math.inf)] = 120
+    """A parent's long wait is logged, and it stays queued. Or `"never"`."""
     limits: Annotated[tuple[LimitTable, ...], _limits] = ()
+    """Up to 30 rate limits, with the keys below."""
     warm: Annotated[bool, boolean] = True
+    """Keep sessions' caches [warm](warmth.md). Default: Self-hosted `true`, else `false`."""
     idle_yield: Annotated[float | None, or_word(parse_duration, auto=None, never=math.inf)] = None
+    """How long an idle holder is waited for. A duration, or `"never"`."""
     turn_grace: Annotated[float, parse_duration] = 3
+    """The same once its turn has ended."""
     max_lease: Annotated[float | None, or_word(parse_duration, auto=None)] = None
+    """How long a busy holder keeps others waiting."""
     lease_ttl: Annotated[float, period] = 30
+    """How long a socket lease lasts without renewal."""
     swap: Annotated[bool | Auto, or_word(boolean, auto="auto")] = "auto"
+    """Save and restore caches where llama.cpp allows it. `true` also says in status if it cannot."""
     storm_horizon: Annotated[float, parse_duration] = 600
+    """Jobs that the limits would keep waiting longer go to a [batch API](batch-apis.md), if they allow it."""
 
 
 class KeyTable(Struct, frozen=True):
     key_env: Annotated[str, variable]
+    """The variable that holds the key."""
     caller: Annotated[str, parse_name]
+    """Who its calls belong to."""
     max_priority: Annotated[int, parse_priority] = INTERACTIVE
+    """The most urgent priority that it may use."""
     admin: Annotated[bool, boolean] = False
+    """It sees and changes everyone's calls."""
 
 
 class RatesTable(Struct, frozen=True, kw_only=True):
     """Dollars for a million tokens, and for one search."""
 
     input: Annotated[int, parse_usd]
+    """Dollars for a million tokens of prompt."""
     output: Annotated[int, parse_usd]
+    """The same for output."""
     cache_read: Annotated[int | None, parse_usd] = None
+    """For prompt tokens that were read from the provider's cache. Default: `input`."""
     cache_write: Annotated[int | None, parse_usd] = None
+    """For those written to it. Default: `input`."""
     cache_write_1h: Annotated[int | None, parse_usd] = None
+    """For those written to it for an hour. Default: `cache_write`, times 1.6 if that is above `input`."""
     reasoning: Annotated[int | None, parse_usd] = None
+    """For reasoning tokens. Default: `output`."""
     web_search: Annotated[int | None, parse_usd] = None
+    """Dollars for one search. Default: `0`."""
 
     def rates(self) -> Rates:
         return Rates.of(
@@ -201,31 +283,43 @@ class RatesTable(Struct, frozen=True, kw_only=True):
 
 class TierTable(RatesTable, frozen=True, kw_only=True):
     above: Annotated[int, whole(1)]
+    """The prompt tokens beyond which this entry's rates apply."""
 
 
 class PriceTable(RatesTable, frozen=True, kw_only=True):
     long_context: Annotated[tuple[TierTable, ...], list_of(table(TierTable))] = ()
+    """Dearer rates for long prompts: a list of tables, each with the rates above and the key below."""
     max_output: Annotated[int | None, whole(1)] = None
+    """The most tokens that the model writes. Default: What maitre knows of it."""
     context_window: Annotated[int | None, whole(1)] = None
+    """The most tokens that it reads. Default: The catalog's."""
 
 
-_budget = fields(
-    dict.fromkeys(("name", *SCOPES), parse_name)
-    | {
-        "usd": parse_usd,
-        "per": one_of("day", "month", "total"),
-        "mode": one_of("enforced", "advisory"),
-        "each": boolean,
-    }
-)
+class BudgetTable(Struct, frozen=True, kw_only=True):
+    name: Annotated[str | None, parse_name] = None
+    """Its name in errors and reports. Default: `budget-1`, and so on."""
+    usd: Annotated[int, parse_usd]
+    """The cap. Reaching it exactly is allowed."""
+    per: Annotated[str, one_of("day", "month", "total")] = "day"
+    """Or `"month"`, `"total"`; in UTC."""
+    mode: Annotated[str, one_of("enforced", "advisory")] = "enforced"
+    """`"advisory"` only warns."""
+    caller: Annotated[str, parse_name] = "*"
+    """A pattern of the callers that it covers."""
+    each: Annotated[bool, boolean] = False
+    """Every matching caller has the cap to itself."""
+    project: Annotated[str, parse_name] = "*"
+    """A pattern of projects."""
+    provider: Annotated[str, parse_name] = "*"
+    """A pattern of providers."""
+    model: Annotated[str, parse_name] = "*"
+    """A pattern of models, as they are sent, after aliases."""
 
 
 def parse_budget(value: object, name: str) -> Budget:
     """A budget from `[[budgets]]` or from the API, under this name unless it has its own."""
-    if "usd" not in (values := _budget(value)):
-        raise Mistake("is required", "usd")
-    values.setdefault("name", name)
-    return Budget(**values)
+    given = table(BudgetTable)(value)
+    return Budget(**structs.asdict(given) | {"name": given.name or name})
 
 
 def _budgets(value: object) -> tuple[Budget, ...]:
@@ -246,13 +340,18 @@ def _webhook(value: object) -> str:
 
 class Alerts(Struct, frozen=True):
     webhook: Annotated[str | None, _webhook] = None
+    """Gets a POST when a [budget](money.md#budgets) is at 80% and at 100%, and when a plan is capped."""
 
 
 class HubTable(Struct, frozen=True):
     url: Annotated[str, parse_url]
-    token_env: Annotated[str | None, variable] = None  # default: the token that `sync --join` kept
-    name: Annotated[str | None, parse_name] = None  # of this gateway, on the hub's page
+    """The hub's address."""
+    token_env: Annotated[str | None, variable] = None
+    """The variable that holds this member's token. Default: The token that `maitre sync --join` kept."""
+    name: Annotated[str | None, parse_name] = None
+    """This gateway's name on the hub's page. Default: A random id."""
     every: Annotated[float, period] = 60
+    """How often to sync."""
 
 
 def _gate(value: object) -> tuple[str, ...]:
@@ -263,9 +362,13 @@ def _gate(value: object) -> tuple[str, ...]:
 
 class Deploy(Struct, frozen=True):
     repo: Annotated[str, text]
+    """The top folder of the git checkout that the processes run from."""
     gate: Annotated[tuple[str, ...], _gate]
+    """The command that must pass, as a list of words."""
     gate_timeout: Annotated[float, period] = 3600
+    """Then the gate and its children are killed, and it has failed."""
     restart_timeout: Annotated[float, period] = 60
+    """How long a restarted service has to register."""
 
 
 _queue = fields(parsers_of(QueueTable))
@@ -276,18 +379,34 @@ class File(Struct, frozen=True):
     """Queue tables keep only the keys that they set, so that they can be laid over the defaults."""
 
     schema_version: Annotated[int, whole(1)] = SCHEMA_VERSION
+    """The version of this format. A newer one is refused."""
     default_model: Annotated[str | None, parse_name] = None
+    """For a call that [names no model](routing.md#the-model). Default: The cheapest priced chat model."""
     best_value_floor: Annotated[float, _share] = 0.8
+    """The share of good verdicts that [`best-value`](routing.md#best-value) must be confident of."""
     server: Annotated[Server, table(Server)] = Server()
+    """See [Server](#server)."""
     clients: Annotated[Clients, table(Clients)] = Clients()
+    """See [Lease clients](#lease-clients)."""
     providers: Annotated[dict[str, ProviderTable], named(provider_name, table(ProviderTable))] = {}
+    """See [Providers](#providers)."""
     aliases: Annotated[dict[str, str], named(parse_name, parse_name)] = {}
+    """Model names or patterns, each with the [model to use instead](routing.md#the-model)."""
     tiers: Annotated[dict[str, tuple[str, ...]], named(_tier_name, list_of(parse_name))] = {}
+    """Ordered lists of models, each asked for as [`tier:NAME`](routing.md#tiers-and-fallbacks)."""
     defaults: Annotated[dict[str, Any], _defaults] = {}
+    """Any key of a [queue](#queues) but `match`, for every queue."""
     queues: Annotated[dict[str, dict[str, Any]], named(parse_name, _queue)] = {}
+    """See [Queues](#queues)."""
     prices: Annotated[dict[str, PriceTable], named(parse_name, table(PriceTable))] = {}
+    """See [Prices](#prices)."""
     budgets: Annotated[tuple[Budget, ...], _budgets] = ()
+    """See [Budgets](#budgets)."""
     alerts: Annotated[Alerts, table(Alerts)] = Alerts()
+    """See [Alerts](#alerts)."""
     hub: Annotated[HubTable | None, table(HubTable)] = None
+    """See [Hub](#hub)."""
     deploy: Annotated[Deploy | None, table(Deploy)] = None
+    """See [Deploy](#deploy)."""
     keys: Annotated[tuple[KeyTable, ...], list_of(table(KeyTable))] = ()
+    """See [Keys](#keys)."""
