@@ -102,7 +102,7 @@ class Bodies:
                 size += len(chunk)
                 self._held += len(chunk)
         except TimeoutError:
-            raise CallError("invalid_request", "The body stopped arriving before its end") from None
+            raise CallError("invalid_request", "The body stopped arriving before its end, or came too slowly") from None
         except web.RequestPayloadError:
             raise CallError("invalid_request", "The body does not match its encoding or its length") from None
         finally:

@@ -23,6 +23,7 @@ from maitre.scheduling import messages as m
 from maitre.server.lifetime import Lifetime
 from maitre.server.trust import Identity, Trust
 
+_MOST_PEERS = 2000
 _MOST_CLAIMS = 1000
 _MOST_UNREAD = 4 * 2**20
 _DECODER = msgspec.json.Decoder(Message)
@@ -51,17 +52,25 @@ class LeaseSocket:
                 writer.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = _Peer(self, writer)
+        """Once it has spoken, a peer may be silent for as long as it likes: that is how it keeps the daemon."""
+        peer, limits = _Peer(self, writer), self.engine.site.config.file.server
+        if len(self._peers) >= (most := min(_MOST_PEERS, limits.max_connections)):
+            peer.refuse(f"The lease socket takes at most {most:,} connections; close some of its clients")
+            return
         self._peers.add(writer)
         try:
-            with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError, ConnectionError):
-                while not writer.is_closing():
-                    if line := (await reader.readuntil()).strip():
-                        peer.take(line)
-                    await asyncio.sleep(0)  # one peer's flood must not hold up the others
+            with contextlib.suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError, OSError):
+                async with asyncio.timeout(limits.client_timeout) as first_message:
+                    while not writer.is_closing():
+                        if line := (await reader.readuntil()).strip():
+                            first_message.reschedule(None)
+                            peer.take(line)
+                        await asyncio.sleep(0)  # one peer's flood must not hold up the others
         finally:
             self._peers.remove(writer)
             peer.close()
+            if writer.transport.get_write_buffer_size():  # closing waits for that to be read
+                asyncio.get_running_loop().call_later(limits.client_timeout, writer.transport.abort)
 
 
 class _Peer:
@@ -83,6 +92,10 @@ class _Peer:
             getattr(self, "_" + message.op)(message)
         except (ValueError, msgspec.DecodeError, RecursionError, MaitreError) as error:
             self._send(op="error", reason=str(error)[:300])
+
+    def refuse(self, reason: str) -> None:
+        self._send(op="error", reason=reason)
+        self.close()
 
     def close(self) -> None:
         self._writer.close()

@@ -30,6 +30,7 @@ from maitre.jobs.office import Office
 from maitre.jobs.uploads import Uploads
 from maitre.server.batches import Batches
 from maitre.server.books import Books
+from maitre.server.connections import Connections
 from maitre.server.control import Control
 from maitre.server.door import door
 from maitre.server.events import Events
@@ -43,8 +44,6 @@ from maitre.server.reloader import Reloader
 from maitre.server.routing import Routing
 from maitre.server.sync import Sync
 from maitre.server.trust import Trust
-
-_READ_BUFFER = 2**20
 
 log = logging.getLogger("maitre")
 
@@ -117,9 +116,9 @@ class _Service:
 
     async def _listen(self, stack: contextlib.AsyncExitStack) -> str:
         await stack.enter_async_context(self._gateway.repeats.running())
-        server = web.Server(self._gateway.handle, handler_cancellation=True, access_log=None, read_bufsize=_READ_BUFFER)
+        self._connections = Connections(self._gateway.handle, self._reloader.config.file.server)
         server_logger.addFilter(_is_our_fault)
-        runner = web.ServerRunner(server, shutdown_timeout=0.5)
+        runner = web.ServerRunner(self._connections, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         host, port = address = self._reloader.config.file.server.listen
@@ -139,6 +138,7 @@ class _Service:
     def _apply(self, config: Config) -> None:
         self._trust.configure(config.file)
         self._engine.configure(config)
+        self._connections.configure(config.file.server)
         self._sync.reloaded()
         for doubt in config.doubts():
             log.warning("%s", doubt)
