@@ -16,7 +16,6 @@ from maitre.core.labels import is_name
 from maitre.core.loose import count, table
 from maitre.core.provider import Provider
 
-_PATIENCE = 3
 _AFTER_FAILURE = 1
 _LLAMA_DEFAULT_SLOTS = 4  # only its default slots share one context, and nothing else reports that
 
@@ -36,13 +35,14 @@ class Facts(Struct, frozen=True):
 class Survey:
     """What is known of one provider. It is asked again only when calls need it."""
 
-    def __init__(self, http: Http, provider: Provider, on_facts: Callable[[], None]) -> None:
+    def __init__(self, http: Http, provider: Provider, on_facts: Callable[[], None], patience: float = 3) -> None:
         self.provider = provider
         self.models: dict[str, dict[str, Any]] = {}
         self.facts: Facts | None = None
         self.failure: str | None = None  # why it could not be reached, when it was last asked
         self._http = http
         self._on_facts = on_facts
+        self._patience = patience
         self._asked = -math.inf
         self._lasts = 0.0
         self._facts_due = -math.inf
@@ -93,7 +93,7 @@ class Survey:
         hosted = self.provider.self_hosted
         lasts = _AFTER_FAILURE if hosted else 30
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(self._patience):
                 if (models := await self.list_models()) is not None:
                     self.models, lasts = models, 5 if hosted else 600
                 if hosted and time.monotonic() >= self._facts_due:

@@ -26,6 +26,7 @@ _MODULES = (
     "route",
     "delegate",
     "bakeoff",
+    "doctor",
 )
 _GROUPS = ("spend", "budget", "keys", "service", "db", "install", "hub")  # modules whose commands come after their name
 
@@ -42,7 +43,7 @@ def _root(
     """One queue for every LLM call."""
 
 
-def _app(command: str) -> typer.Typer:
+def application(command: str = "") -> typer.Typer:
     """Building every command's options takes a tenth of a second, so a module's own name builds only its own."""
     app = typer.Typer(callback=_root, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     for name in [command] if command in _MODULES + _GROUPS else _MODULES + _GROUPS:
@@ -52,7 +53,7 @@ def _app(command: str) -> typer.Typer:
 
 def main() -> None:
     try:
-        sys.exit(_app("".join(sys.argv[1:2]))(prog_name="maitre", standalone_mode=False))
+        sys.exit(application("".join(sys.argv[1:2]))(prog_name="maitre", standalone_mode=False))
     except (MaitreError, OSError) as error:
         sys.exit(f"maitre: {printable(str(error))}")
     except typer.Abort:

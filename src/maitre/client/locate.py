@@ -43,6 +43,16 @@ def locate(home: Home) -> Address:
     if key and not (key.isascii() and key.isprintable()):
         raise MaitreError("MAITRE_KEY holds characters that no key has")
     if key is None and local and normalise(local) == normalise(url):
-        with contextlib.suppress(OSError):
-            key = home.token_file.read_text().strip()
+        key = _token(home)
     return Address(url, key)
+
+
+def local_address(home: Home) -> Address | None:
+    """This state folder's gateway, whatever the environment names."""
+    return Address(url, _token(home)) if (url := local_url(home)) else None
+
+
+def _token(home: Home) -> str | None:
+    with contextlib.suppress(OSError):
+        return home.token_file.read_text().strip()
+    return None

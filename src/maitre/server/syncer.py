@@ -29,6 +29,7 @@ from maitre.store.database import Database
 PREFIX = "hub:"
 NO_HUB = "No hub is configured. Join one with `maitre sync --join URL`"
 _MOST_ROUNDS = 3
+_STATE_FILE = "hub-state.json"
 
 log = logging.getLogger("maitre")
 
@@ -41,6 +42,17 @@ class State(Struct, frozen=True):
     through: int = 0
     policy: Policy | None = None
     prices: str = '{"schema_version": 1, "models": []}'  # as the hub sent them, each with its as_of
+
+
+def kept_state(home: Home) -> State | None:
+    file = home.state / _STATE_FILE
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=State)
+    except FileNotFoundError:
+        pass
+    except (OSError, msgspec.DecodeError) as error:
+        log.error("%s cannot be read (%s), so the hub's caps apply only from the next sync", file, error)
+    return None
 
 
 def budget_of(cap: Cap, today: str) -> Budget:
@@ -65,14 +77,8 @@ class Syncer:
     def __init__(self, home: Home, database: Database) -> None:
         self._home = home
         self._database = database
-        self._file = home.state / "hub-state.json"
-        self._kept: State | None = None
-        try:
-            self._kept = msgspec.json.decode(self._file.read_bytes(), type=State)
-        except FileNotFoundError:
-            pass
-        except (OSError, msgspec.DecodeError) as error:
-            log.error("%s cannot be read (%s), so the hub's caps apply only from the next sync", self._file, error)
+        self._file = home.state / _STATE_FILE
+        self._kept = kept_state(home)
         self.state = self._kept or State()
 
     async def preview(self, config: Config, status: dict[str, Any]) -> list[Report]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from maitre.config.schema import File
+from maitre.config.schema import File, KeyTable
 from maitre.core.endpoints import ip_address, is_loopback
 from maitre.core.errors import CallError, MaitreError
 from maitre.core.home import Home, stamp
@@ -123,10 +123,11 @@ class Trust:
         self.required |= self._exposed or bool(self._file.keys) or self._stamp is not None
         self._keys = {self._token: Identity(admin=True)}
         for table in self._file.keys:
-            if secret := os.environ.get(table.key_env, "").strip():
-                self._keys[digest(secret)] = Identity(table.caller, table.max_priority, table.admin)
+            if problem := unset_key(table):
+                self.problems.append(problem)
             else:
-                self.problems.append(f"The key of {table.caller!r} is unusable: {table.key_env} is not set")
+                identity = Identity(table.caller, table.max_priority, table.admin)
+                self._keys[digest(os.environ[table.key_env].strip())] = identity
         try:
             stored = [key for key in read_keys(self._home) if not key.revoked]
         except MaitreError as error:
@@ -134,6 +135,12 @@ class Trust:
             self.problems.append(str(error))
             log.error("%s", error)
         self._keys |= {key.sha256: Identity(key.caller, key.max_priority, key.admin) for key in stored}
+
+
+def unset_key(table: KeyTable) -> str | None:
+    if os.environ.get(table.key_env, "").strip():
+        return None
+    return f"The key of {table.caller!r} is unusable: {table.key_env} is not set; set it where maitre starts"
 
 
 def _host_name(host: str) -> str:

@@ -39,8 +39,7 @@ class Database:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix=path.name)
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix=path.name)
         self._drivers: dict[int, _Driver] = {}  # by thread
-        scripts = [script.read_text() for script in sorted((_MIGRATIONS / path.stem).glob("*.sql"))]
-        self._writer.submit(lambda: self._driver().migrate(path.stem, scripts)).result()
+        self._writer.submit(lambda: self._driver().migrate(path.stem, migrations(path.stem))).result()
 
     def write(self, work: Callable[[Connection], T]) -> asyncio.Future[T]:
         """Run one transaction, after those asked for before it."""
@@ -74,6 +73,10 @@ class Database:
         if (thread := threading.get_ident()) not in self._drivers:
             self._drivers[thread] = _postgres(self._url) if self._url else Sqlite(self.path)
         return self._drivers[thread]
+
+
+def migrations(name: str) -> list[str]:
+    return [script.read_text() for script in sorted((_MIGRATIONS / name).glob("*.sql"))]
 
 
 def _postgres(url: str) -> _Driver:

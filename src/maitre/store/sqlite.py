@@ -19,12 +19,13 @@ from maitre.store.sql import Connection, Many, Pattern, StoreError
 T = TypeVar("T")
 _PATIENCE = 2  # seconds to wait for another program's lock
 _ROW = re.compile(r"(?<=VALUES )\([?, ]+\)")
+RESTORE = "Restore it from a snapshot, or move it away to start a new one"
 _ADVICE = {
     "SQLITE_BUSY": "Close the program that has it locked",
     "SQLITE_FULL": "Free some disk space",
     "SQLITE_IOERR": "Check that its disk has room, and works",
-    "SQLITE_NOTADB": "Restore it from a snapshot, or move it away to start a new one",
-    "SQLITE_CORRUPT": "Restore it from a snapshot, or move it away to start a new one",
+    "SQLITE_NOTADB": RESTORE,
+    "SQLITE_CORRUPT": RESTORE,
 }
 
 sqlite3.register_adapter(Many, lambda texts: msgspec.json.encode(texts).decode())
@@ -51,7 +52,7 @@ def _repeated(sql: str, row: str, count: int) -> str:
 class Sqlite:
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _explained(path, "opened"):
+        with explained(path, "opened"):
             with contextlib.suppress(FileExistsError):  # closing a file that is open elsewhere would drop its locks
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
             self._connection = sqlite3.connect(
@@ -69,18 +70,18 @@ class Sqlite:
 
     def transact(self, work: Callable[[Connection], T], *, writes: bool) -> T:
         connection = self._connection
-        with _explained(self._path, "written" if writes else "read"):
+        with explained(self._path, "written" if writes else "read"):
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             with connection:
                 return work(connection)
 
     def migrate(self, name: str, scripts: list[str]) -> None:
-        with _explained(self._path, "opened"):
+        with explained(self._path, "opened"):
             if self._version() != len(scripts):
                 self.transact(lambda _: self._migrate(scripts), writes=True)
 
     def tidy(self) -> None:
-        with _explained(self._path, "written"):
+        with explained(self._path, "written"):
             self._connection.executescript("PRAGMA incremental_vacuum(4096); PRAGMA wal_checkpoint(PASSIVE)")
 
     def close(self) -> None:
@@ -102,7 +103,7 @@ class Sqlite:
 
 
 @contextlib.contextmanager
-def _explained(path: Path, action: str) -> Iterator[None]:
+def explained(path: Path, action: str) -> Iterator[None]:
     try:
         yield
     except (sqlite3.DatabaseError, OSError) as error:
