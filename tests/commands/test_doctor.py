@@ -127,7 +127,9 @@ async def test_a_model_with_no_price_is_an_error_where_a_budget_would_refuse_it(
     await gateway.admin("PUT", "/maitre/budgets/all", json={"usd": 5})
     await asyncio.to_thread(stop, gateway.process)
     (await doctor(gateway.home)).has("error", "no price for mystery, so budget 'all'", 'Add [prices."mystery"]')
-    config += '[prices.mystery]\ninput = 1\noutput = 1\n[providers.sh]\ncommand = ["sh"]\n[aliases]\nx = "mistery"'
+    config += '[prices.mystery]\ninput = 1\noutput = 1\n[aliases]\nx = "mistery"\n' + table(
+        "local", (await standin()).url
+    )
     report = await doctor(gateway.home, config)
     report.has("warning", "no price for unused")
     assert report.at("error") == ["aliases.x: no provider serves 'mistery'; did you mean 'paid/mystery'?"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import json
 import socket
 
@@ -12,8 +13,11 @@ from aiohttp import web
 from tests.harness import chat, one_queue, until
 from tests.standin import CHAT, whole
 
-HEALTH = b"GET /maitre/health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 STATUS = b'{"op": "status"}\n'
+
+
+def get(path):
+    return f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
 
 
 def post(path, length):
@@ -69,8 +73,8 @@ async def test_a_connection_that_brings_no_whole_request_is_closed_and_a_waiting
     gateway = await limited('client_timeout = "1s"')
     gate, blocker = await gateway.occupy(provider)
     waiter = await gateway.enqueue()
-    head = b"GET / HTTP/1.1\r\nx-slow: "
-    silent, dripping, idle, again = [await connect(gateway, data) for data in (b"", head, HEALTH, HEALTH + head)]
+    head, health = b"GET / HTTP/1.1\r\nx-slow: ", get("/maitre/health")
+    silent, dripping, idle, again = [await connect(gateway, data) for data in (b"", head, health, health + head)]
     drips = [asyncio.create_task(drip(writer, b"a")) for _, writer in (dripping, again)]
     assert b"200 OK" in await again[0].readline()
     assert await rest_of(silent[0]) == await rest_of(dripping[0]) == b""
@@ -113,12 +117,14 @@ async def test_a_client_that_never_reads_is_dropped(limited, provider, connect):
     gateway = await limited('client_timeout = "1s"')
     job = (await gateway.request("POST", "/maitre/jobs", json={"body": chat()})).json["id"]
     assert (await gateway.request("GET", f"/maitre/jobs/{job}?wait=20&result=false")).json["status"] == "done"
-    body, result = json.dumps(chat()).encode(), f"GET /maitre/jobs/{job} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
-    peers = [await connect(gateway, data) for data in (post(CHAT, len(body)) + body, result)]
+    form = {"purpose": "batch", "file": io.BytesIO(b" " * 12_000_000)}
+    file, body = (await gateway.request("POST", "/v1/files", data=form)).json["id"], json.dumps(chat()).encode()
+    requests = (post(CHAT, len(body)) + body, get(f"/maitre/jobs/{job}"), get(f"/v1/files/{file}/content"))
+    peers = [await connect(gateway, data) for data in requests]
     for reader, _ in peers:
         assert b"200 OK" in await reader.readline()
     await until(lambda: not any(has_connection(gateway, writer) for _, writer in peers))
-    assert [len(await rest_of(reader)) < 7_000_000 for reader, _ in peers] == [True, True]
+    assert [len(await rest_of(reader)) < 7_000_000 for reader, _ in peers] == [True] * 3
     assert (await gateway.call()).status == 200
 
 

@@ -27,7 +27,7 @@ from maitre.core.endpoints import is_loopback, normalise
 from maitre.core.errors import CallError, MaitreError, suggest
 from maitre.core.home import Home
 from maitre.core.patterns import is_literal, matches
-from maitre.core.provider import Provider
+from maitre.core.provider import DIALECTS, Provider
 from maitre.engine.extensions import check_extensions
 from maitre.engine.rules import may_swap, settings_for, shared_facts, slots_note
 from maitre.routing.placing import known_models, named, place_named
@@ -64,7 +64,7 @@ class Checkup:
         logging.getLogger("maitre").addHandler(logging.NullHandler())
         running = self._ask_gateway()
         config = self._read_config()
-        self._check_databases(config and config.file.server.database)
+        self._check_databases(config.file.server.database if config else None)
         if config:
             self._check_keys(config)
             if not running:
@@ -200,7 +200,7 @@ class Checkup:
                 self._found += found
         for queue in config.queues.values():
             hosted = {normalise(p.base_url): self._surveys.get(p.name) for p in queue.providers if p.self_hosted}
-            if facts := shared_facts([survey and survey.facts for survey in hosted.values()]):
+            if facts := shared_facts([survey.facts if survey else None for survey in hosted.values()]):
                 self._found += [Finding(level, "servers", text) for level, text in _flags(queue, facts)]
         listed = {name: survey.models for name, survey in self._surveys.items() if survey.models}
         directory = Directory(list(providers), listed, config.file.aliases)
@@ -245,7 +245,7 @@ class Checkup:
             if name.startswith(TIER) or name in (BEST_VALUE, BEST_PLAN) or named(directory, name):
                 continue
             choices = []
-            for dialect in dict.fromkeys(dialect for p in directory.providers for dialect in p.dialects):
+            for dialect in DIALECTS:
                 with contextlib.suppress(CallError):
                     choices.append(place_named(directory, Ask(dialect, name), name))
             placed |= {(choice.provider.name, choice.model) for choice in choices if choice.model}

@@ -318,8 +318,8 @@ class BudgetTable(Struct, frozen=True, kw_only=True):
 
 def parse_budget(value: object, name: str) -> Budget:
     """A budget from `[[budgets]]` or from the API, under this name unless it has its own."""
-    given = table(BudgetTable)(value)
-    return Budget(**structs.asdict(given) | {"name": given.name or name})
+    values = structs.asdict(table(BudgetTable)(value))
+    return Budget(values.pop("name") or name, **values)
 
 
 def _budgets(value: object) -> tuple[Budget, ...]:

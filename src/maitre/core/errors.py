@@ -75,7 +75,7 @@ class CallError(MaitreError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, else the choices."""
     names = sorted(known)
-    if nearest := difflib.get_close_matches(word, names, n=1):
+    if nearest := difflib.get_close_matches(word[:300], names, n=1):  # its time grows with the word
         return f"did you mean {nearest[0]!r}?"
     if not names:
         return "none is configured"

@@ -112,10 +112,10 @@ class Files:
         file, at = await self._find(request, identity, id), 0
         headers = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
         response = web.StreamResponse(headers=headers | {"Content-Length": str(file.size)})
-        with contextlib.suppress(ConnectionError, StoreError):
+        with contextlib.suppress(ConnectionError, StoreError, TimeoutError):
             await response.prepare(request)
             while data := await self._database.read(functools.partial(sql.read, file=file.id, start=at)):
-                await response.write(data)
+                await asyncio.wait_for(response.write(data), self._engine.site.config.file.server.client_timeout)
                 at += len(data)
         if at < file.size:
             response.force_close()
