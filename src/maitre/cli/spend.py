@@ -12,6 +12,7 @@ from maitre.cli.output import JsonFlag, dollars, fetch, print_json, print_table,
 from maitre.cli.reconcile import reconcile
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home
+from maitre.core.sheet import safe_cell
 
 app = typer.Typer()
 app.command()(reconcile)
@@ -152,12 +153,8 @@ def _print_plans(plans: list[dict[str, Any]]) -> None:
 
 
 def _print_csv(report: dict[str, Any]) -> None:
-    def text(name: str | None) -> str:
-        """A spreadsheet would run a name that starts like a formula."""
-        return "'" + name if name and name.lstrip()[:1] in tuple("=+-@") else name or ""
-
     writer = csv.writer(sys.stdout, lineterminator="\n")
     figures = (*_FIGURES, *_TOKENS, *_COMPONENTS, *_SAVINGS, _COUNTERFACTUAL)
     writer.writerow([*report["by"], *figures])
     for row in report["rows"]:
-        writer.writerow([*(text(row[name]) for name in report["by"]), *(row[name] for name in figures)])
+        writer.writerow([*(safe_cell(row[name] or "") for name in report["by"]), *(row[name] for name in figures)])

@@ -87,7 +87,7 @@ def _print_queue(queue: dict[str, Any]) -> None:
     if rows:
         print_table(("", "SESSION", "CALLER", "PRIORITY", "GROUP", "MODEL", "FOR"), rows, "  ")
     if len(queue["waiting"]) > _SHOWN:
-        print(f"  and {len(queue['waiting']) - _SHOWN} more; --json lists them all")
+        print(f"  and {queue['depth'] - _SHOWN:,} more; --json lists the first 1,000")
 
 
 def _print_plan(plan: dict[str, Any]) -> None:

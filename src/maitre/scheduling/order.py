@@ -245,15 +245,14 @@ class Order:
         near = [copy.copy(waiter) for level in levels for waiter in level[:_FORESIGHT]]
         trial = Order(self._settings, copy.deepcopy(self.standing), near)
         served = []
-        while picked := trial.first(now, lambda _: True):
+        while len(served) < _FORESIGHT and (picked := trial.first(now, lambda _: True)):
             trial.serve(picked[0], now, aged=picked[1])
             trial.standing.loaded = picked[0].lane.model
             served.append(picked[0])
         if len(served) == self.size:
             return served
-        sure = served[:_FORESIGHT]
-        taken = {waiter.number for waiter in sure}
-        return sure + [waiter for level in levels for waiter in level if waiter.number not in taken]
+        taken = {waiter.number for waiter in served}
+        return served + [waiter for level in levels for waiter in level if waiter.number not in taken]
 
     def _aged_at(self, age: Age) -> float:
         if self.standing.grants - age.mark >= self._settings.aging_after_grants:
