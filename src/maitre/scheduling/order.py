@@ -244,7 +244,7 @@ class Order:
         levels = [self._levels[priority].roughly() for priority in self._priorities]
         near = [copy.copy(waiter) for level in levels for waiter in level[:_FORESIGHT]]
         trial = Order(self._settings, copy.deepcopy(self.standing), near)
-        served = []
+        served: list[Waiter] = []
         while len(served) < _FORESIGHT and (picked := trial.first(now, lambda _: True)):
             trial.serve(picked[0], now, aged=picked[1])
             trial.standing.loaded = picked[0].lane.model
