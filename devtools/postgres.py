@@ -14,10 +14,15 @@ from devtools.programs import program
 _USER = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
 
 
+def postgres_programs() -> Path:
+    """Debian keeps them off the PATH."""
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    return (debian[-1] if debian else program("initdb")).parent
+
+
 class Postgres:
     def __init__(self, folder: Path) -> None:
-        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
-        self._programs = (debian[-1] if debian else program("initdb")).parent
+        self._programs = postgres_programs()
         self._folder = folder
         self._port = free_port()
         if _USER:

@@ -86,7 +86,7 @@ async def test_a_call_that_may_have_run_is_never_silently_run_again(serve, provi
     assert (again.status, again.code, len(provider.seen)) == (422, "outcome_unknown", 2)
 
 
-def test_stored_replies_are_bounded_in_age_and_size(home, monkeypatch):
+def test_stored_replies_are_bounded_in_age_and_size(home, database_url, monkeypatch):
     monkeypatch.setattr(sql, "MOST_STORED", 25)
     ages = {"forgotten": sql.KEYS_LAST_MS + 1, "old": sql.REPLIES_LAST_MS + 1, "crowded out": 3, "kept": 2, "new": 1}
 
@@ -97,5 +97,5 @@ def test_stored_replies_are_bounded_in_age_and_size(home, monkeypatch):
         sql.prune(db, 0)
         return [(found := sql.find(db, ("a", name))) and bool(found.reply) for name in ages]
 
-    with contextlib.closing(Database(home / "queue.db")) as database:
+    with contextlib.closing(Database(home / "queue.db", database_url)) as database:
         assert database.write_now(fill) == [None, False, False, True, True]

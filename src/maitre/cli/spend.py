@@ -1,5 +1,6 @@
 """`maitre spend`."""
 
+import contextlib
 import csv
 import sys
 from pathlib import Path
@@ -94,8 +95,14 @@ def refusals(caller: str | None = None, limit: Limit = 20, as_json: JsonFlag = F
 @app.command()
 def snapshot(file: Annotated[Path, typer.Argument(help="Where to put the copy. It must not exist.")]) -> None:
     """Take a consistent copy of the ledger, even while the gateway runs."""
+    from maitre.config.source import Source
+    from maitre.config.tables import ConfigError
     from maitre.store.sqlite import snapshot as copy
 
+    source = Source(Home.find().config_file)
+    with contextlib.suppress(ConfigError):  # a broken config must not stand in the way of a backup
+        if source.parse(source.read()).file.server.database:
+            raise MaitreError("The ledger is in PostgreSQL; copy it with pg_dump")
     if not (ledger := Home.find().spend_db).exists():
         raise MaitreError(f"There is no ledger yet at {ledger}")
     if file.exists():
