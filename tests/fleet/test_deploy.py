@@ -51,9 +51,26 @@ async def test_only_a_committed_clean_revision_is_promoted(site, edited, gate, r
     site.configure(gate)
     if edited:
         (site.repo / edited).write_text("edited")
-    refused = await site.maitre("deploy")
+    refused = await site.maitre("deploy", GIT_LITERAL_PATHSPECS="1")  # as some editors set it
     assert (refused.returncode, site.snapshot()["green"]) == (1, None)
     assert reason in refused.stderr
+
+
+@pytest.mark.parametrize("mark", ["assume-unchanged", "skip-worktree"])
+async def test_a_change_that_git_is_told_to_hide_cannot_pass_for_the_commit(site, mark):
+    site.configure("grep -q mended release")
+    site.git("update-index", f"--{mark}", "release")
+    (site.repo / "release").write_text("mended")
+    refused = await site.maitre("deploy")
+    assert (f"release is marked {mark}" in refused.stderr, site.snapshot()["green"]) == (True, None)
+
+
+async def test_a_sparse_checkout_and_a_removed_packages_bytecode_are_no_changes(site):
+    site.git("sparse-checkout", "set", "--no-cone", "/release")
+    assert not (site.repo / "daemon.py").exists()
+    (site.repo / "removed/__pycache__").mkdir(parents=True)
+    (site.repo / "removed/__pycache__/a.pyc").touch()
+    assert (await site.deploy())["green"] == site.first
 
 
 @pytest.mark.parametrize("ending", ["timeout", "signal"])

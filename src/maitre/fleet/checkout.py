@@ -17,7 +17,7 @@ _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR
 @dataclass(frozen=True)
 class Checkout:
     commit: str
-    changes: list[str]  # files that are changed, or untracked and not ignored
+    changes: list[str]  # files that are or may be changed, or are untracked and not ignored
 
 
 def top_of(place: Path) -> Path | None:
@@ -28,13 +28,23 @@ def top_of(place: Path) -> Path | None:
 
 def inspect(repo: Path) -> Checkout:
     status = ("status", "--porcelain=v2", "--branch", "--no-renames", "--untracked-files=normal")
-    lines = _git(repo, *status, "--ignore-submodules=none").splitlines()
+    lines = _git(repo, *status, "--ignore-submodules=none", "--", ":(exclude,glob)**/__pycache__/**").splitlines()
     commit = lines[0].removeprefix("# branch.oid ")
     if commit == "(initial)":
         raise MaitreError(f"{repo} has no commit yet")
     fields_before_path = {"1": 8, "u": 10, "?": 1}
     changes = [line.split(" ", fields_before_path[line[0]])[-1] for line in lines if not line.startswith("#")]
-    return Checkout(commit, [path for path in changes if not path.endswith("__pycache__/")])
+    return Checkout(commit, changes + _unwatched(repo))
+
+
+def _unwatched(repo: Path) -> list[str]:
+    """Files whose changes `git status` is told to hide. Those that a sparse checkout leaves out have none."""
+    tagged = [(entry[0], entry[2:]) for entry in _git(repo, "ls-files", "-v", "-z").split("\0") if entry]
+    return [
+        f"{path} is marked {'assume-unchanged' if tag.islower() else 'skip-worktree'}"
+        for tag, path in tagged
+        if tag.islower() or (tag == "S" and os.path.lexists(repo / path))
+    ]
 
 
 def moved_since(repo: Path, moment: float) -> bool:
@@ -66,7 +76,7 @@ def environment() -> dict[str, str]:
 
 
 def _git(repo: Path, *arguments: str) -> str:
-    command = ["git", "--no-optional-locks", "-C", str(repo), *arguments]
+    command = ["git", "--no-optional-locks", "--no-literal-pathspecs", "-C", str(repo), *arguments]
     try:
         done = subprocess.run(
             command, env=environment(), stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, check=False
