@@ -21,6 +21,10 @@ from tests.money.paid import dime, metered, spend
 from tests.standin import whole
 
 FIELDS = ("real_usd", "subscription_value_usd", "savings_usd", "calls", "input_tokens", "output_tokens")
+UNREADABLE = {  # as from a newer maitre
+    "schema_version": 1,
+    "models": [{"provider": None, "model": "m", "price": {"per_thought": 1}, "as_of": "2025-01-01"}],
+}
 PROGRAM = """import os, sys, urllib.request as u
 url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
 print(u.build_opener(u.ProxyHandler({})).open(url, sys.argv[1].encode()).read())
@@ -32,8 +36,11 @@ class Wire:
 
     def __init__(self, hub):
         self.hub, self.seen, self.reports, self.lose = hub, [], [], set()
+        self.instead = {}  # of the hub's reply, by path
 
     async def handle(self, request):
+        if request.path in self.instead:
+            return web.Response(**self.instead[request.path])
         body = await request.read()
         self.seen.append(f"{request.raw_path} {dict(request.headers)} {body.decode()}")
         token = request.headers["Authorization"].split()[1]
@@ -176,6 +183,8 @@ async def test_no_marker_leaves_and_a_dry_run_shows_exactly_what_does(hub, serve
         assert b"MARKER" in answer.raw
         await gateway.call(body=dime(model=f"{folder}/model.gguf"), project=str(folder))
         assert "MARKER-reply" in (await gateway.command("run", "--", program, json.dumps(prompt))).stdout
+        (rows := folder / "rows.jsonl").write_text(json.dumps({"custom_id": "MARKER", "body": prompt}))
+        assert (await gateway.command("batch", rows, "-o", folder / "MARKER-output.jsonl")).returncode == 0
         assert "MARKER-program" in json.dumps((await gateway.admin("GET", "/maitre/ledger")).json)
         assert "MARKER-folder" in (await gateway.command("fleet", "--json")).stdout
 
@@ -184,7 +193,7 @@ async def test_no_marker_leaves_and_a_dry_run_shows_exactly_what_does(hub, serve
         assert len(wire.seen) == before
         await sync(gateway)
         assert wire.reports[-1] == shown | {"at": wire.reports[-1]["at"]}
-    assert {line.get("project") for line in shown["days"][0]["lines"]} == {"site", WITHHELD, None}
+    assert {line.get("project") for line in shown["days"][0]["lines"]} == {"site", WITHHELD, f"batch:{WITHHELD}", None}
     assert [sorted(process) for process in shown["status"]["processes"]] == [["commit", "state", "version"]]
     sent = " ".join(wire.seen)
     for private in ("MARKER", str(gateway.home), (gateway.home / "admin.token").read_text().strip(), provider.url):
@@ -254,13 +263,54 @@ async def test_sync_runs_by_itself_only_while_it_is_configured(hub, serve, provi
     await until(lambda: gives(200))
 
 
+async def test_a_dry_run_after_leaving_shows_all_that_the_next_hub_would_get(hub, serve, provider):
+    gateway = await serve(config := metered(provider.url, None))
+    await add_costs(gateway, [3], 1)
+    await hub.join(gateway, "a")
+
+    async def days():
+        return [day["day"] for day in (await gateway.admin("GET", "/maitre/sync")).json[0]["days"]]
+
+    assert await days() == []
+    (gateway.home / "maitre.toml").write_text(config)
+    assert await until(days) == [days_ago(3)]
+
+
+@pytest.mark.parametrize("prices", [{"status": 500}, {"text": json.dumps(UNREADABLE)}], ids=["failed", "unreadable"])
+async def test_a_cap_does_not_wait_for_prices(hub, serve, provider, prices):
+    gateway = await serve(metered(provider.url, None, None))
+    async with wired(hub, gateway, "a") as wire:
+        await hub.ask("PUT", "/v1/prices/m", {"input": 0, "output": 1000})
+        await sync(gateway)
+        await hub.ask("PUT", "/v1/prices/m", {"input": 0, "output": 1})
+        await hub.ask("PUT", "/v1/caps/small", {"usd": "0.05"})
+        wire.instead = {"/v1/prices": prices}
+        assert "prices" in (await gateway.admin("POST", "/maitre/sync")).json["error"]["message"]
+        assert await statuses(gateway, 1) == [402]
+        wire.instead = {}
+        await sync(gateway)
+        assert await statuses(gateway, 1) == [200]
+
+
+async def test_kept_prices_that_cannot_be_read_stop_neither_a_start_nor_a_cap(hub, serve, provider):
+    gateway = await serve(metered(provider.url, None))
+    await hub.ask("PUT", "/v1/caps/none", {"usd": 0})
+    await hub.join(gateway, "a")
+    await asyncio.gather(hub.stop(), asyncio.to_thread(stop, gateway.process))
+    file = gateway.home / "hub-state.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"prices": json.dumps(UNREADABLE)}))
+    await gateway.restart()
+    assert await statuses(gateway, 1) == [402]
+    assert "prices cannot be used" in gateway.output()
+
+
 async def test_joining_needs_no_gateway_and_a_bad_invitation_writes_nothing(hub, home):
     (home / "maitre.toml").write_text(before := "# Mine\n[server]\nidle_exit = 5")
     for url, words in ((hub.url, "whole URL"), (hub.url + "/join/mtr_made-up", "unknown or revoked")):
         assert words in (await command(home, "sync", "--join", url)).stderr
     assert [path.read_text() for path in home.iterdir()] == [before]
     invitation = (await hub.command("invite", "a")).stdout.split()[1:]
-    assert "as a of acme" in (await command(home, *invitation)).stdout
+    assert f"Joined {hub.url} as a of acme" in (await command(home, *invitation)).stdout
     assert (home / "maitre.toml").read_text() == f'{before}\n[hub]\nurl = "{hub.url}"\n'
     assert not (home / "gateway.json").exists()
     (home / "maitre.toml").write_text(f'[hub]\nurl = "{hub.url}/elsewhere"')

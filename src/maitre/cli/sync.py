@@ -37,7 +37,9 @@ def sync(
         print_json(done)
         return
     days = f"{done['days']} day{'s' * (done['days'] != 1)} of spend" if done["days"] else "no new spend"
-    print(printable(f"Synced with {done['hub']} as {done['member']} of {done['organisation']}: {days}."))
+    where = f"{done['hub']} as {done['member']} of {done['organisation']}"
+    # After a join, a running gateway may have sent its days before it was asked to.
+    print(printable(f"Joined {where}, and sent all spend so far." if join else f"Synced with {where}: {days}."))
     if done["caps"]:
         rows = [
             (c["name"], c["member"] or "everyone", dollars(c["usd"]), c["per"], dollars(c["spent_usd"]), c["mode"])

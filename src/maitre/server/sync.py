@@ -115,7 +115,11 @@ class Sync:
                 treasury.impose((), {})
             return
         if (priced := (state.policy.prices_version, config.providers)) != self._priced:
-            self._prices, self._priced = await prices_of(state, config), priced
+            try:
+                self._prices = await prices_of(state, config)
+            except ValueError as error:  # they were checked by another version, or for other providers
+                log.error("The hub's prices cannot be used, though its caps apply: %s", error)
+            self._priced = priced
         await self._carry_alerts(state.policy.caps)
         treasury.impose(tuple(budget_of(cap, day_of(now_ms())) for cap in state.policy.caps), self._prices)
 

@@ -8,6 +8,7 @@ from maitre.core.money import usd_text
 from maitre.core.sync import LINE_MEASURES, LINE_NAMES, MOST_LINES, MOST_LISTED, Day, Line, Plan, Process
 
 WITHHELD = "(withheld)"
+_BATCH = "batch:"  # `maitre batch` names its project after its file
 _OTHER = ("(other)",) * 3 + ("", "")
 # llama.cpp names a model by its file, a project may be named after its folder, and a key can be pasted anywhere.
 _PRIVATE = re.compile(
@@ -19,6 +20,8 @@ _PRIVATE = re.compile(
 
 def outward(name: str) -> str:
     """A name as it may leave: not if it looks like a path, a URL or a key."""
+    if name.startswith(_BATCH):
+        return _BATCH + WITHHELD
     return WITHHELD if _PRIVATE.search(name) or not name.isprintable() else name[:256]
 
 

@@ -84,7 +84,7 @@ class Syncer:
     async def preview(self, config: Config, status: dict[str, Any]) -> list[Report]:
         """The reports that a sync would send now. `status` has the fields that only a running gateway knows."""
         await self._keep(self.state)
-        after = self.state.through
+        after = self.state.through if config.file.hub else 0  # the next hub to be joined gets every day
         ledger, base = await self._database.write(functools.partial(sql.identity, through=after))
         numbers, rows = await self._database.read(functools.partial(sql.changed_days, after=after - base))
         status = status | await asyncio.to_thread(self._fleet)
@@ -134,17 +134,21 @@ class Syncer:
 
     async def _fetch_policy(self, link: Link, ledger: str, config: Config) -> Policy:
         policy = await link.ask(f"/v1/policy?ledger={ledger}", Policy)
-        state = structs.replace(self.state, policy=policy)
         try:
             for cap in policy.caps:
                 budget_of(cap, cap.period)
-            if not self.state.policy or self.state.policy.prices_version != policy.prices_version:
-                prices = await link.ask("/v1/prices", dict[str, Any])
-                text = msgspec.json.encode(prices).decode() if prices.get("models") != [] else State().prices
-                await prices_of(state := structs.replace(state, prices=text), config)
         except ValueError as error:
             raise MaitreError(f"The hub's policy cannot be used, so the last one holds: {error}") from None
-        await self._keep(state)
+        known = self.state.policy.prices_version if self.state.policy else ""
+        await self._keep(structs.replace(self.state, policy=structs.replace(policy, prices_version=known)))
+        if policy.prices_version != known:  # the caps are kept already, whatever becomes of this
+            try:
+                prices = await link.ask("/v1/prices", dict[str, Any])
+                text = msgspec.json.encode(prices).decode() if prices.get("models") != [] else State().prices
+                await prices_of(state := structs.replace(self.state, policy=policy, prices=text), config)
+            except (MaitreError, ValueError) as error:
+                raise MaitreError(f"The hub's new prices cannot be used, so the last ones hold: {error}") from None
+            await self._keep(state)
         return policy
 
     async def _keep(self, state: State) -> None:
