@@ -204,3 +204,20 @@ async def test_a_lead_makes_and_revokes_tokens_which_are_stored_only_as_hashes(h
     with contextlib.closing(Database(home / "hub.db")) as database:
         database.write_now(lambda db: db.execute("INSERT INTO hub_organisations VALUES ('second')"))
     assert "--org: needed; use one of default, second" in (await command(home, "hub", "invite", "b")).stderr
+
+
+async def test_a_new_address_adds_no_organisation(home):
+    await command(home, "hub", "init", "acme")
+    assert "now point at" in (await command(home, "hub", "init", "--url", "https://hub.example.org")).stdout
+    invitation = json.loads((await command(home, "hub", "invite", "a", "--json")).stdout)
+    assert (invitation["organisation"], invitation["url"][:24]) == ("acme", "https://hub.example.org/")
+
+
+async def test_malformed_http_and_absurd_sums_get_a_400_and_leave_no_traceback(hub):
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(hub.url.rpartition(":")[2]))
+    writer.write(b"GET /join/mtr_secret\0 HTTP/1.1\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    sent = report((days_ago(0), 1, *[{"metered_usd": "9999999"}] * 1000))
+    assert (await hub.request("POST", "/v1/sync", (await hub.invite("a"))["token"], sent)).status == 400
+    assert "mtr_secret" not in hub.output()

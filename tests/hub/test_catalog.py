@@ -92,3 +92,8 @@ async def test_the_built_file_has_the_bundled_prices_and_so_is_no_news_to_a_gate
     changed = [Row("anthropic", haiku.model, {"input": "9", "output": "9"}, haiku.as_of)]
     own = Provider("anthropic", "http://127.0.0.1:1/v1", "own", self_hosted=True)
     assert list(price_tables(changed, [cloud, own])) == ["cloud/claude-haiku-4-5"]
+
+
+async def test_no_file_is_built_that_a_hub_would_reject(home):
+    refused = await command(home, "hub", "catalog", "-o", home / "c.json", "--as-of", "2999-01-01")
+    assert ("is in the future" in refused.stderr, (home / "c.json").exists()) == (True, False)

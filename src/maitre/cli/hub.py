@@ -58,7 +58,7 @@ def serve(
 @app.command()
 def init(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(help="The organisation's name.")] = "default",
+    name: Annotated[str | None, typer.Argument(help="The organisation's name. The first needs none.")] = None,
     url: Annotated[str | None, typer.Option("--url", metavar="URL", help="Where members reach the hub.")] = None,
     database: Url = None,
     as_json: JsonFlag = False,
@@ -67,19 +67,21 @@ def init(
     from maitre.hub.tokens import invite
     from maitre.store import hub as sql
 
-    name, url = checked("NAME", parse_name, name), url and checked("--url", parse_url, url)
+    given = [] if name is None else [checked("NAME", parse_name, name)]
+    url = url and checked("--url", parse_url, url)
 
     def add(db: "Connection") -> dict[str, Any] | None:
         if url:
             sql.set_setting(db, "url", url)
-        return invite(sql.Tenant(db, name), "admin", admin=True) if sql.add_organisation(db, name) else None
+        return invite(sql.Tenant(db, org), "admin", admin=True) if sql.add_organisation(db, org) else None
 
     with _opened(database or context.obj) as opened:
+        org = (given or opened.read_now(sql.organisations) or ["default"])[0]
         made = opened.write_now(add)
     if not (made or url):
-        raise MaitreError(f"The hub has {name!r} already. For a new admin link: maitre hub invite NAME --admin")
+        raise MaitreError(f"The hub has {org!r} already. For a new admin link: maitre hub invite NAME --admin")
     if as_json:
-        print_json(made or {"organisation": name, "url": url})
+        print_json(made or {"organisation": org, "url": url})
     elif made:
         print(made["url"])
         typer.echo("That link opens the hub's page as an admin. It is not shown again.", err=True)
@@ -108,7 +110,7 @@ def invite(
     print(made["command"] or made["url"])
     typer.echo(f"Send that to {member} in private. It holds token {made['id']}, and is not shown again.", err=True)
     if is_loopback(host_of(made["url"])):
-        warn("That address works only on this machine. Set the real one with `maitre hub init ORG --url URL`")
+        warn("That address works only on this machine. Set the real one with `maitre hub init --url URL`")
 
 
 @app.command()
@@ -153,9 +155,10 @@ def catalog(
     """Build model_catalog.json from the bundled prices."""
     import msgspec
 
+    from maitre.hub.catalog import parse_as_of
     from maitre.spend.published import bundled_catalog
 
-    day = checked("--as-of", lambda text: date.fromisoformat(str(text)), as_of or datetime.now(UTC).date())
+    day = date.fromisoformat(checked("--as-of", parse_as_of, as_of or datetime.now(UTC).date()))
     built = bundled_catalog(day)
     output.write_bytes(msgspec.json.format(msgspec.json.encode(built), indent=1) + b"\n")
     print(f"Wrote {len(built.models):,} prices, as of {day}, to {output}.")

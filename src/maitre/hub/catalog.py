@@ -59,7 +59,8 @@ def prices_version(tenant: Tenant) -> str:
 
 def parse_own_price(_: Tenant, value: object) -> dict[str, Any]:
     as_of = value.pop("as_of", None) if isinstance(value, dict) else None
-    return {"price": shown_price(parse_price(value)), "as_of": at("as_of", _past, as_of or datetime.now(UTC).date())}
+    day = at("as_of", parse_as_of, as_of or datetime.now(UTC).date())
+    return {"price": shown_price(parse_price(value)), "as_of": day}
 
 
 async def _read(source: str) -> bytes:
@@ -83,13 +84,13 @@ def _parse(content: bytes) -> list[tuple[str, str, str, str]]:
             if key in found:
                 raise ValueError("is listed twice")
             price = msgspec.json.encode(shown_price(parse_price(row.price)), order="sorted").decode()
-            found[key] = (*key, price, at("as_of", _past, row.as_of))
+            found[key] = (*key, price, at("as_of", parse_as_of, row.as_of))
         except ValueError as error:
             raise ValueError(f"{row.provider}/{row.model}: {error}") from None
     return list(found.values())
 
 
-def _past(value: object) -> str:
+def parse_as_of(value: object) -> str:
     """A row from the future would keep out every true one."""
     if (day := date.fromisoformat(str(value))) > datetime.now(UTC).date() + timedelta(1):
         raise ValueError(f"{day} is in the future")

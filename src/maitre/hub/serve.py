@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import functools
 import logging
 import signal
@@ -13,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler as WebHandler
 
 from maitre import __version__
-from maitre.core.errors import CallError, MaitreError
+from maitre.core.errors import CallError
 from maitre.core.labels import parse_name
 from maitre.core.sync import JOIN
 from maitre.hub import catalog
@@ -22,13 +21,14 @@ from maitre.store import hub as sql
 from maitre.store.database import Database
 from maitre.store.sql import Connection
 from maitre.web.assets import Assets
+from maitre.web.listening import listen
 
 _MOST_BODY, _BODY_WITHIN = 16 * 2**20, 60
 
 log = logging.getLogger("maitre")
 
 
-async def serve(database: Database, listen: tuple[str, int], source: str | None, every: float) -> None:
+async def serve(database: Database, address: tuple[str, int], source: str | None, every: float) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -36,7 +36,7 @@ async def serve(database: Database, listen: tuple[str, int], source: str | None,
     await runner.setup()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
-        url = await _listen(runner, *listen)
+        url = await listen(runner, *address, "Use --listen")
         await database.write(lambda db: sql.set_setting(db, "listening", url))
         log.info("The hub is listening on %s", url)
         if not await database.read(sql.organisations):
@@ -92,7 +92,7 @@ async def _guarded(database: Database, role: str | None, handle: Handler, reques
         try:
             name = parse_name(request.match_info["name"]) if request.match_info else ""
             return handle(Asked(sql.Tenant(db, token.org), token, name, request.query, body))
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             raise CallError("invalid_request", str(error)[:500]) from None
 
     return _json(await (database.read if request.method == "GET" else database.write)(work))
@@ -119,13 +119,3 @@ def _json(value: object, status: int = 200) -> web.Response:
     return web.Response(
         status=status, body=msgspec.json.encode(value), content_type="application/json", headers=headers
     )
-
-
-async def _listen(runner: web.AppRunner, host: str, port: int) -> str:
-    try:
-        await web.TCPSite(runner, host, port).start()
-    except OSError as error:
-        reason = "another program has that port" if error.errno == errno.EADDRINUSE else error.strerror
-        raise MaitreError(f"Cannot listen on {host}:{port}: {reason}. Use --listen") from None
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"

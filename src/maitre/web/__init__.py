@@ -1,1 +1,1 @@
-"""What the pages of the gateway and the hub share."""
+"""What the gateway and the hub share as web servers."""
