@@ -12,7 +12,7 @@ import pytest
 
 import maitre
 from devtools.processes import free_port
-from devtools.servers import at_home
+from devtools.servers import MAITRE, at_home
 from tests.harness import chat, one_queue, until
 from tests.money.paid import dime, metered
 from tests.standin import DIALECT_PATHS, answering, events, hanging, open_stream, refusing
@@ -217,3 +217,19 @@ async def test_a_slot_is_asked_for_again_after_a_crash_and_fails_open(serve, pro
 def test_importing_loads_no_server_code_and_every_name_exists():
     script = "import maitre, sys; print({'aiohttp', 'httpx2', 'asyncio'} & set(sys.modules)); from maitre import *"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"set()\n"
+
+
+async def test_a_daemon_on_demand_awaits_its_first_client_and_stays_for_jobs(provider, home):
+    (home / "maitre.toml").write_text(one_queue(provider.url, rest='[server]\nlisten = "127.0.0.1:0"'))
+    daemon = await asyncio.create_subprocess_exec(*MAITRE, "serve", "--on-demand", env=at_home(home))
+    await until((home / "gateway.json").exists)
+    await asyncio.sleep(1.5)  # for its first look at the jobs
+    gate = provider.gate(refusing(429, {"Retry-After": "2"}))
+    async with maitre.AsyncClient() as client:
+        id = (await client.submit(chat())).id
+    assert daemon.returncode is None
+    gate.open()
+    assert await daemon.wait() == 0 and len(provider.seen) == 2
+    async with maitre.AsyncClient() as client:
+        assert (await client.job(id).result(timeout=0)).text == "Hello there"
+    await until(lambda: not (home / "gateway.json").exists())

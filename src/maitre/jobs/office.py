@@ -43,7 +43,6 @@ class Office:
         self.collector = Collector(engine, self.board)
         self.storms = Storms(engine, self.board, self.collector)
         self._worker = Worker(engine, self.board, work, self.storms.overflows)
-        self._staying = contextlib.ExitStack()  # a daemon that was started on demand stays while there is work
         self._submissions = self._batches = 0
         self._started = time.monotonic()
 
@@ -195,10 +194,7 @@ class Office:
 
     def _stay(self, needed: bool) -> None:
         self._submissions += needed
-        earlier = self._staying.pop_all()
-        if needed:
-            self._staying.enter_context(self._work.client())
-        earlier.close()
+        self._work.keep("jobs", needed)
 
     async def _do_batches(self) -> None:
         lanes = sorted(lane for lane in self._worker.lanes if batch_mode(lane) != "never")

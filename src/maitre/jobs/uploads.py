@@ -39,7 +39,6 @@ def file_id(batch: Batch, kind: str) -> str:
 class Uploads:
     def __init__(self, office: Office, work: Work) -> None:
         self._office, self._work, self._engine, self._database = office, work, office.engine, office.engine.database
-        self._staying = contextlib.ExitStack()
         self._rests: dict[str, float] = {}  # by batch and state: until when
 
     def start(self) -> None:
@@ -54,9 +53,7 @@ class Uploads:
     async def _advance_all(self) -> None:
         """Batches take turns, a step each."""
         batches = await self._database.read(sql.unfinished)
-        with self._staying.pop_all():
-            if batches:  # a daemon that was started on demand stays for them
-                self._staying.enter_context(self._work.client())
+        self._work.keep("uploads", bool(batches))
         rests, self._rests = self._rests, {}
         for batch in batches:
             state = f"{batch.id} {_ending(batch)}"

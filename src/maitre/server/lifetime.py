@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 _FIRST_CLIENT = 10  # seconds for the client that started it to connect
@@ -15,7 +16,9 @@ class Lifetime:
         self._resident = not on_demand
         self._clients = self._work = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._review(_FIRST_CLIENT)
+        self._kept_for: set[str] = set()
+        self._first_client_by = time.monotonic() + _FIRST_CLIENT
+        self._review()
 
     def stop(self) -> None:
         """Stop once the work in hand is done. Asked again, stop now."""
@@ -29,12 +32,18 @@ class Lifetime:
 
     @contextlib.contextmanager
     def client(self) -> Iterator[None]:
-        self._clients += 1
+        self._clients, self._first_client_by = self._clients + 1, 0
         self._review()
         try:
             yield
         finally:
             self._clients -= 1
+            self._review()
+
+    def keep(self, reason: str, needed: bool) -> None:
+        """Stay for stored work. Unlike work in hand, it does not hold up a stop that is asked for."""
+        if needed != (reason in self._kept_for):
+            self._kept_for ^= {reason}
             self._review()
 
     def begin_work(self) -> None:
@@ -49,9 +58,10 @@ class Lifetime:
         elif not self._resident:
             self._review()
 
-    def _review(self, at_least: float = 0) -> None:
+    def _review(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if not (self._resident or self._clients or self._work or self.stopping.is_set()):
-            self._timer = asyncio.get_running_loop().call_later(max(at_least, self._idle_exit()), self.stop)
+        if not (self._resident or self._clients or self._work or self._kept_for or self.stopping.is_set()):
+            delay = max(self._first_client_by - time.monotonic(), self._idle_exit())
+            self._timer = asyncio.get_running_loop().call_later(delay, self.stop)
