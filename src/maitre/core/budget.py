@@ -7,6 +7,7 @@ from msgspec import Struct
 from maitre.core.patterns import matches
 
 WARN_AT = 80  # percent
+HUB_PREFIX = "hub:"  # starts the name of a cap that the hub sets
 SCOPES = ("caller", "project", "provider", "model")
 
 

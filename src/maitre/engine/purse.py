@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from maitre.core.budget import Account, Balance
+from maitre.core.budget import HUB_PREFIX, Account, Balance
 from maitre.core.clock import day_of, now_ms
 from maitre.core.errors import CallError
 from maitre.core.extensions import Call
@@ -165,12 +165,15 @@ class Purse:
         assert self._bound
         budget = account.budget
         resets = f"It resets at {account.resets}" if account.resets else "It does not reset"
+        advice = "Raise the cap"
+        if budget.name.startswith(HUB_PREFIX):
+            advice = "That is what others have left of the hub's cap: have its admin raise it"
         batches = f" and {show_usd(balance.lasting)} held by provider batches" if balance.lasting else ""
         message = (
             f"{account} allows {show_usd(budget.usd)} {'in all' if budget.per == 'total' else 'a ' + budget.per}, "
             f"of which {show_usd(balance.spent)} is spent{batches}, "
             f"and this call could cost up to ${usd_text(self._bound.usd)} "
-            f"({self._bound.input:,} tokens in, {self._bound.output:,} out). {resets}. Raise the cap, or ask for less"
+            f"({self._bound.input:,} tokens in, {self._bound.output:,} out). {resets}. {advice}, or ask for less"
         )
         return self.refused(CallError("budget_exhausted", message, final=True), "budget", account)
 

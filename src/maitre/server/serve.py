@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import functools
 import gc
 import logging
@@ -14,8 +13,6 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from aiohttp.log import server_logger
 from filelock import FileLock, Timeout
 
 from maitre.config.resolve import Config
@@ -44,6 +41,7 @@ from maitre.server.reloader import Reloader
 from maitre.server.routing import Routing
 from maitre.server.sync import Sync
 from maitre.server.trust import Trust
+from maitre.web.listening import PortTaken, listen
 
 log = logging.getLogger("maitre")
 
@@ -117,23 +115,19 @@ class _Service:
     async def _listen(self, stack: contextlib.AsyncExitStack) -> str:
         await stack.enter_async_context(self._gateway.repeats.running())
         self._connections = Connections(self._gateway.handle, self._reloader.config.file.server)
-        server_logger.addFilter(_is_our_fault)
         runner = web.ServerRunner(self._connections, shutdown_timeout=0.5)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         host, port = address = self._reloader.config.file.server.listen
+        advice = "Change [server] listen, or use serve --listen"
         try:
-            await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
-            if not (self._on_demand and error.errno == errno.EADDRINUSE and address == Server().listen):
-                reason = "another program has that port" if error.errno == errno.EADDRINUSE else error.strerror
-                raise MaitreError(
-                    f"Cannot listen on {host}:{port}: {reason}. Change [server] listen, or use serve --listen"
-                ) from None
-            await web.TCPSite(runner, host, 0, backlog=4096).start()  # its clients learn the port from it
+            url = await listen(runner, host, port, advice)
+        except PortTaken:
+            if not (self._on_demand and address == Server().listen):
+                raise
+            url = await listen(runner, host, 0, advice)  # its clients learn the port from it
         self._listening = f"{host}:{runner.addresses[0][1]}"
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+        return url
 
     def _apply(self, config: Config) -> None:
         self._trust.configure(config.file)
@@ -184,11 +178,6 @@ def _only_gateway(home: Home, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for a client's malformed HTTP, which has had its 400."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def _tune_collector() -> None:

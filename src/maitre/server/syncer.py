@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from maitre import __version__
 from maitre.config.resolve import Config
 from maitre.config.schema import PriceTable
-from maitre.core.budget import Budget
+from maitre.core.budget import HUB_PREFIX, Budget
 from maitre.core.clock import now_ms
 from maitre.core.errors import MaitreError
 from maitre.core.home import Home, write_private
@@ -26,7 +26,6 @@ from maitre.server.sync_reports import batches, processes
 from maitre.store import sync as sql
 from maitre.store.database import Database
 
-PREFIX = "hub:"
 NO_HUB = "No hub is configured. Join one with `maitre sync --join URL`"
 _MOST_ROUNDS = 3
 _STATE_FILE = "hub-state.json"
@@ -59,7 +58,7 @@ def budget_of(cap: Cap, today: str) -> Budget:
     """What the other ledgers have left of a cap. In a new period they have spent nothing yet."""
     elsewhere = parse_usd(cap.spent_elsewhere_usd) if today.startswith(cap.period) else 0
     usd = max(0, parse_usd(cap.usd) - elsewhere)
-    return Budget(PREFIX + cap.name, usd, cap.per, cap.mode, False, "*", cap.project, cap.provider, cap.model)
+    return Budget(HUB_PREFIX + cap.name, usd, cap.per, cap.mode, False, "*", cap.project, cap.provider, cap.model)
 
 
 async def prices_of(state: State, config: Config) -> dict[str, PriceTable]:

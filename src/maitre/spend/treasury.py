@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from maitre.config.schema import File, PriceTable
-from maitre.core.budget import Budget
+from maitre.core.budget import HUB_PREFIX, Budget
 from maitre.core.errors import CallError, suggest
 from maitre.spend.book import Alert, Budgets
 from maitre.spend.claims import Claims
@@ -43,6 +43,8 @@ class Treasury:
 
     async def set_budget(self, name: str, budget: Budget | None) -> None:
         """Set a cap that survives a restart, or with None remove it."""
+        if name.startswith(HUB_PREFIX):
+            raise CallError("invalid_request", f"Caps named {HUB_PREFIX}… are the hub's, and are set there")
         if name in self.configured and not (budget is None and name in self.set_at_run_time):
             raise CallError("invalid_request", f"Budget {name!r} is set in maitre.toml; change it there")
         if budget is None and name not in self.set_at_run_time:
