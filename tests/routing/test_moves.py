@@ -79,6 +79,9 @@ async def test_a_plan_that_hits_its_cap_is_marked_and_its_work_moves_on(serve, p
     report = await spend(gateway)
     axes = ("metered_usd", "plan_fees_usd", "subscription_value_usd", "savings_usd", "counterfactual_savings_usd")
     assert [report[name] for name in axes] == [Decimal("0.2"), 20, Decimal("0.1"), 0, 0]
+    assert (await gateway.request("DELETE", "/maitre/plans/a/quota")).status == 403
+    await gateway.admin("DELETE", "/maitre/plans/a/quota")
+    assert (await gateway.call(body=asked, pin="true")).status == 200
 
 
 @pytest.mark.parametrize(

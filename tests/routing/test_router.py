@@ -58,7 +58,7 @@ def test_best_value_needs_enough_good_verdicts():
     assert best(tally("mini", 19, 19)) == best(tally("mini", 19)) == best(tally("unpriced", 20)) == ["api/big"]
     assert best(tally("mid-2", 20), tally("mini", 20), tally("gone", 20, provider="gone")) == ["api/mini", "api/mid-2"]
     assert best(tally("mid-2", 20), tally("mini", 20, output=10_000), pin=True) == ["api/mid-2"]
-    assert best(tally("mini", 20), intent="another") == ["api/big"]
+    assert best(tally("mini", 20), intent="another") == best(tally("old", 20)) == ["api/big"]
     directory = Directory(
         [API],
         {},
@@ -105,6 +105,10 @@ def test_quota_that_would_expire_goes_first():
 def test_tiers():
     providers, tiers = [API, http("other", "mid")], {"t": ["nowhere", "mid", "api/big", "mid"], "empty": []}
     assert where(providers, "tier:t", tiers=tiers) == ["other/mid", "api/big"]
+    assert where(providers, "tier:t", {"provider": "api"}, tiers=tiers) == ["api/big"]
+    assert where(providers, "big", {"provider": "api"}, aliases={"big": "other/mid"}) == ["api/big"]
+    assert where(providers, None, {"provider": "api"}, default_model="other/mid") == ["api/mini"]
+    assert where(providers, "fast", {"measurement": True}, tiers=tiers, aliases={"fast": "tier:t"}) == "model_required"
     assert where(providers, "fast", tiers=tiers, aliases={"fast": "tier:t"}) == ["other/mid", "api/big"]
     assert where(providers, "tier:empty", tiers=tiers) == where(providers, "tier:local_fast") == "unknown_model"
 
@@ -113,6 +117,7 @@ def test_substitutes():
     providers = [API, http("local", "tiny", self_hosted=True)]
     assert where(providers, "api/mid") == where(providers, "api/mid", {"intent": "x", "pin": True}) == ["api/mid"]
     assert where(providers, "api/mid", {"intent": "x"}) == where(providers, "mid", {"intent": "x"}) == ["api/mid-2"]
+    assert where([API, http("down", self_hosted=True)], "mid", {"intent": "x"}) == "unknown_model"
     assert where([http("api", "big")], "mid", {"intent": "x"}) == "unknown_model"
     assert where(providers, "api/unpriced", {"intent": "x"}) == where(providers, "mid") == "unknown_model"
 

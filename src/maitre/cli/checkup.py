@@ -126,7 +126,11 @@ class Checkup:
             self._say("error", "config", f"{error}. Put its module beside the config, or install it with maitre")
         for doubt in config.doubts():
             self._say("warning", "config", doubt)
-        if not config.providers:
+        if not config.providers and self._status and self._status["dialects"]:
+            self._say(
+                "note", "config", "The gateway's providers come from its flags; give doctor the same to check them"
+            )
+        elif not config.providers:
             fix = "Run `maitre init`, or if you use `serve --upstream` or `--config`, give doctor the same"
             self._say("warning", "config", f"No provider is configured. {fix}")
         folders = [(f"providers.{p.name}.workspaces", root) for p in config.providers.values() for root in p.workspaces]

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from maitre.backends.agent import ask_quota
 from maitre.core.clock import day_of, milliseconds_of, now_ms, time_of
+from maitre.core.errors import CallError, suggest
 from maitre.core.money import usd_text
 from maitre.core.provider import Provider
 from maitre.dialects.quotas import Quota, quota_in_error, quota_in_headers
@@ -77,6 +78,15 @@ class Plans:
             for provider in self._providers
             if provider.plan and (plan := self._state(provider))
         ]
+
+    async def forget(self, name: str) -> None:
+        """For a plan that was given more quota before its reset."""
+        if name not in (names := [provider.name for provider in self._providers]):
+            raise CallError("not_found", f"There is no plan {name!r}; {suggest(name, names)}")
+        await self._ledger.database.write(lambda db: sql.forget_quota(db, name))
+        self._quotas.pop(name, None)
+        self.changes += 1
+        self._on_change()
 
     def check(self, provider: Provider) -> None:
         """Raises if the plan was spent while a call waited for it."""

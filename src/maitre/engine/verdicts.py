@@ -47,7 +47,7 @@ class Verdicts:
         """It replaces an earlier one on the same call; or, with `sample`, on any answer of its subject's to that."""
         subject = entry.intent, entry.provider, entry.model, entry.effort
         judged = hashlib.sha256("\n".join([*subject, sample]).encode()).hexdigest() if sample else entry.attempt
-        verdict = sql.Verdict(judged, entry.at, *subject, source, int(good), entry.input, entry.output)
+        verdict = sql.Verdict(judged, entry.attempt, entry.at, *subject, source, int(good), entry.input, entry.output)
         self._take(subject, tally := await self._commits.add(verdict))
         self._on_change()
         return tally

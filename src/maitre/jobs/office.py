@@ -225,11 +225,16 @@ def _by_key(db: Connection, orders: Sequence[Order]) -> list[Job | None]:
     jobs = [found[order.request.labels.caller].get(order.request.key or "") for order in orders]
     stored = sql.requests(db, [job.id for job in jobs if job])
     for job, order in zip(jobs, orders, strict=True):
-        if job and stored[job.id][1] != order.stored()[1]:
+        if job and _work_of(stored[job.id]) != _work_of(order.stored()):
             raise CallError(
-                "idempotency_mismatch", f"The key of job {job.id} is used again, with another body", final=True
+                "idempotency_mismatch", f"The key of job {job.id} is used again, for other work", final=True
             )
     return jobs
+
+
+def _work_of(stored: sql.Stored) -> object:
+    terms = read_terms(stored[0])
+    return stored[1], terms.endpoint, terms.schema, terms.workspace, terms.write
 
 
 def _with_results(db: Connection, jobs: Sequence[Job]) -> tuple[Sequence[Job], dict[str, bytes]]:

@@ -1,6 +1,5 @@
 """Which provider a model's name means."""
 
-from collections.abc import Mapping
 from pathlib import PurePath
 
 from maitre.core.errors import CallError, suggest
@@ -11,7 +10,7 @@ from maitre.routing.terms import Ask, Choice, Directory
 
 def place_named(directory: Directory, ask: Ask, model: str | None) -> Choice:
     """`place`, after the operator's aliases."""
-    if not model or not directory.aliases or (target := alias(directory.aliases, model)) is None:
+    if not model or (target := aliased(directory, ask, model)) is model:
         return place(directory, ask, model)
     choice = place(directory, ask, target)
     return Choice(choice.provider, choice.model, "alias, " + choice.reason, selects(directory, ask, model, choice))
@@ -95,10 +94,21 @@ def unfit(provider: Provider, ask: Ask) -> CallError | None:
     return None
 
 
-def alias(aliases: Mapping[str, str], model: str) -> str | None:
-    if model in aliases:
-        return aliases[model]
-    return next((target for pattern, target in aliases.items() if matches(pattern, model)), None)
+def aliased(directory: Directory, ask: Ask, model: str) -> str:
+    """The name after the operator's aliases. One that leads away from the provider label does not apply."""
+    aliases = directory.aliases
+    target = aliases.get(model) or next((name for pattern, name in aliases.items() if matches(pattern, model)), None)
+    return model if target is None or is_elsewhere(directory, ask, target) else target
+
+
+def is_elsewhere(directory: Directory, ask: Ask, entry: str) -> bool:
+    prefix, _, rest = entry.partition("/")
+    return ask.labels.provider not in (None, prefix) and bool(rest and named(directory, prefix))
+
+
+def may_serve(directory: Directory, provider: Provider, model: str) -> bool:
+    """A provider that lists nothing may serve anything."""
+    return serves(directory, provider, model) or not known_models(directory, provider)
 
 
 def _allows(provider: Provider, model: str) -> bool:

@@ -10,8 +10,29 @@ from maitre.core.price import Price
 from maitre.core.provider import DIALECTS
 from maitre.core.units import show_duration
 from maitre.routing import value
-from maitre.routing.placing import alias, fit, known_models, named, place, place_named, selects, serves
-from maitre.routing.terms import BEST_PLAN, BEST_VALUE, TIER, Ask, Choice, Directory, Dropped, PlanState, Ranking
+from maitre.routing.placing import (
+    aliased,
+    fit,
+    is_elsewhere,
+    known_models,
+    may_serve,
+    named,
+    place,
+    place_named,
+    selects,
+)
+from maitre.routing.terms import (
+    BEST_PLAN,
+    BEST_VALUE,
+    TIER,
+    USER_TIER,
+    Ask,
+    Choice,
+    Directory,
+    Dropped,
+    PlanState,
+    Ranking,
+)
 
 _HEALTHY = PlanState()
 _USUAL_PERIOD = 7 * 86400  # for a plan that does not say when it resets
@@ -57,18 +78,20 @@ def model_names(directory: Directory) -> dict[str, Choice]:
 
 
 def _choose(directory: Directory, ask: Ask, model: str | None, ranking: Ranking) -> list[Choice]:
-    if ask.labels.measurement and (not model or _is_open(model)):
+    wanted = model and aliased(directory, ask, model)
+    if ask.labels.measurement and (not wanted or _is_open(wanted)):
         raise CallError("model_required", "A measurement must name its model")
-    if not model:
+    if not wanted:
         return _unnamed(directory, ask, ranking)
-    if _is_open(wanted := (directory.aliases and alias(directory.aliases, model)) or model):
+    if _is_open(wanted):
         if wanted == BEST_VALUE:
             return _best_value(directory, ask, ranking)
         return _plans(directory, ask, ranking) if wanted == BEST_PLAN else _tier(directory, ask, wanted, ranking)
     try:
         return [place_named(directory, ask, model)]
     except CallError as error:
-        may = error.code == "unknown_model" and _may_substitute(ask)
+        unheard = any(p.self_hosted and not known_models(directory, p) for p in directory.providers)  # it may be there
+        may = error.code == "unknown_model" and _may_substitute(ask) and not unheard
         if may and (choice := value.substitute(directory, ask, wanted, None, ranking.dropped)):
             return [choice]
         raise
@@ -80,7 +103,7 @@ def _is_open(model: str) -> bool:
 
 
 def _unnamed(directory: Directory, ask: Ask, ranking: Ranking) -> list[Choice]:
-    if default := directory.default_model:
+    if (default := directory.default_model) and not is_elsewhere(directory, ask, default):
         return [
             _because("default_model", choice, selected=selects(directory, ask, None, choice))
             for choice in _choose(structs.replace(directory, default_model=None), ask, default, ranking)
@@ -115,13 +138,22 @@ def _default_price(directory: Directory, ask: Ask) -> Price | None:
 
 def _tier(directory: Directory, ask: Ask, model: str, ranking: Ranking) -> list[Choice]:
     name = model.removeprefix(TIER)
+    if model == USER_TIER:
+        raise CallError("invalid_request", f"A person answers {USER_TIER}, so a request must name it itself")
     if not directory.tiers.get(name):
         known = f"; {suggest(name, directory.tiers)}" if directory.tiers else ""
         raise CallError(
             "unknown_model", f"The tier {name!r} has no models: list them under [tiers] in maitre.toml{known}"
         )
-    placed = (_try(directory, ask, entry, model, ranking) for entry in directory.tiers[name])
-    return _some([choice for choice in placed if choice], ranking)
+    choices, label = [], ask.labels.provider
+    for choice in filter(None, (_try(directory, ask, entry, model, ranking) for entry in directory.tiers[name])):
+        if label in (None, choice.provider.name):
+            choices.append(choice)
+        else:
+            _drop(
+                ranking, choice.name, CallError("unknown_model", f"{choice.name} is not at provider {label!r}"), choice
+            )
+    return _some(choices, ranking)
 
 
 def _plans(directory: Directory, ask: Ask, ranking: Ranking) -> list[Choice]:
@@ -178,12 +210,11 @@ def exhausted(provider: str, plan: PlanState) -> CallError:
 
 def _fallbacks(directory: Directory, ask: Ask, choice: Choice, ranking: Ranking) -> list[Choice]:
     """In the operator's order, except that plans trade places so that quota does not expire unused."""
-    anywhere = structs.replace(ask, labels=structs.replace(ask.labels, provider=None))
     found = []
     for entry in choice.provider.fallback:
         if (other := named(directory, entry)) and not other.is_agent and choice.model:
             entry = f"{entry}/{choice.model}"
-        if placed := _try(directory, anywhere, entry, "fallback", ranking):
+        if placed := _try(directory, ask, entry, "fallback", ranking):
             found.append(placed)
     plans = sorted((c for c in found if c.provider.plan), key=lambda plan: -_expiring(directory, plan))
     return [plans.pop(0) if other.provider.plan else other for other in found]
@@ -206,11 +237,9 @@ def _served(directory: Directory, ask: Ask, chosen: list[Choice], ranking: Ranki
     kept = []
     for choice in chosen:
         provider, model = choice.provider, choice.model
-        if not model or serves(directory, provider, model) or not known_models(directory, provider):
+        if not model or may_serve(directory, provider, model):
             kept.append(choice)
-        elif choice.reason != BEST_VALUE and (
-            other := value.substitute(directory, ask, model, provider, ranking.dropped)
-        ):
+        elif other := value.substitute(directory, ask, model, provider, ranking.dropped):
             kept.append(Choice(provider, other.model, choice.reason + ", substitute", choice.selected))
         else:
             message = (
@@ -224,8 +253,9 @@ def _served(directory: Directory, ask: Ask, chosen: list[Choice], ranking: Ranki
 
 
 def _try(directory: Directory, ask: Ask, entry: str, reason: str, ranking: Ranking) -> Choice | None:
+    """An entry of the operator's says its own provider, whatever the label."""
     try:
-        choice = place_named(directory, ask, entry)
+        choice = place_named(directory, structs.replace(ask, labels=structs.replace(ask.labels, provider=None)), entry)
     except CallError as error:
         _drop(ranking, entry, error)
         return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from maitre.core.price import Price, cost
 from maitre.core.provider import Provider
 from maitre.core.usage import Usage
-from maitre.routing.placing import known_models, named, unfit
+from maitre.routing.placing import known_models, may_serve, named, unfit
 from maitre.routing.terms import Ask, Choice, Directory, Dropped, Tally
 
 LEAST_VERDICTS = 20
@@ -90,6 +90,8 @@ def _not_good(directory: Directory, ask: Ask, provider: Provider, tally: Tally, 
         )
     if ask.labels.provider not in (None, provider.name):
         return "the provider label names another"
+    if tally.model and not may_serve(directory, provider, tally.model):
+        return "its provider does not list it"
     if error := unfit(provider, ask):
         return str(error)
     return None if price or provider.plan else "it has no known price"

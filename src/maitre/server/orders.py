@@ -64,7 +64,9 @@ class Orders:
         if own.get("workspace") is not None or body.fields.model == AGENT_TIER:
             self._identity.require_admin("Starting an agent in a workspace")
             request.workspace, request.write = _folder(own.get("workspace")), own.get("write") is True
-        attempts = 3 if own.get("max_attempts") is None else own["max_attempts"]
+        if not isinstance(own.get("write"), bool | None):
+            raise CallError("invalid_request", "write is true or false")
+        attempts = (1 if request.write else 3) if own.get("max_attempts") is None else own["max_attempts"]
         if type(attempts) is not int or not 1 <= attempts <= 100:
             raise CallError("invalid_request", "max_attempts is a whole number from 1 to 100")
         if schema := None if own.get("schema") is None else msgspec.json.encode(own["schema"]):

@@ -10,11 +10,12 @@ from maitre.core.labels import one_of, parse_name
 from maitre.core.loose import table
 from maitre.core.money import usd_text
 from maitre.core.price import at_batch_rates, cost
+from maitre.core.provider import Provider
 from maitre.core.usage import Usage, estimate_tokens
 from maitre.engine.engine import Engine
 from maitre.engine.request import Request
 from maitre.engine.verdicts import SOURCES
-from maitre.routing.terms import Choice, Tally
+from maitre.routing.terms import USER_TIER, Choice, Ranking, Tally
 from maitre.routing.value import LEAST_VERDICTS, confidence
 from maitre.server.control import Control, checked, read_json
 from maitre.server.intake import Bodies
@@ -23,6 +24,7 @@ from maitre.server.trust import Identity
 from maitre.spend.bound import bound
 from maitre.store import jobs
 
+_PERSON = Provider("user", "", "", False)
 _USUAL_OUTPUT = 256  # tokens, until the queue has seen some
 
 
@@ -32,6 +34,7 @@ class Routing:
         control.add("POST /maitre/route", self._route)
         control.add("POST /maitre/feedback", self._feedback)
         control.add("GET /maitre/verdicts", self._verdicts)
+        control.add("DELETE /maitre/plans/(.+)/quota", self._forget_quota)
 
     async def _route(self, request: web.BaseRequest, identity: Identity) -> object:
         """It takes what `POST /maitre/jobs` does, and sends nothing. For a list, it gives only each winner."""
@@ -52,7 +55,8 @@ class Routing:
             self._bodies.release(data)
 
     async def _explain(self, request: Request, *, fully: bool) -> dict[str, Any]:
-        ranking = await self._engine.desk.rank(request.ask())
+        person = Ranking([Choice(_PERSON, None, "a person answers")])
+        ranking = person if request.body.fields.model == USER_TIER else await self._engine.desk.rank(request.ask())
         ranked = [
             await self._priced(request, c) | {"reason": c.reason} for c in ranking.choices[: None if fully else 1]
         ]
@@ -71,7 +75,7 @@ class Routing:
         about = {"name": choice.name, "provider": provider.name, "model": choice.model, "plan": plan and plan.state}
         about["effort"] = choice.effort or body.effort
         amounts: dict[str, int | None] = dict.fromkeys(("input_usd", "output_usd", "likely_usd", "worst_usd"))
-        if price := await self._engine.treasury.prices.find(provider, choice.model or ""):
+        if provider is not _PERSON and (price := await self._engine.treasury.prices.find(provider, choice.model or "")):
             price = at_batch_rates(price) if request.labels.batch == "only" else price
             worst, tokens = bound(body, price, provider.default_max_tokens), estimate_tokens(len(body.data))
             output = self._engine.site.queue_of(provider).scheduler.estimates.output or _USUAL_OUTPUT
@@ -80,6 +84,11 @@ class Routing:
         if provider.plan or provider.is_agent:
             amounts |= {"likely_usd": 0, "worst_usd": 0}
         return about | {name: None if amount is None else usd_text(amount) for name, amount in amounts.items()}
+
+    async def _forget_quota(self, _: web.BaseRequest, identity: Identity, name: str) -> object:
+        identity.require_admin("Clearing a plan's cap")
+        await self._engine.plans.forget(checked(parse_name, name))
+        return {"plans": self._engine.plans.status()}
 
     async def _feedback(self, request: web.BaseRequest, identity: Identity) -> object:
         given = table(await read_json(request))

@@ -10,6 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
+from maitre.core.budget import HUB_PREFIX
 from maitre.core.clock import day_of, now_ms
 from maitre.core.errors import CallError, MaitreError
 from maitre.core.home import Home
@@ -18,7 +19,7 @@ from maitre.engine.engine import Engine
 from maitre.server.control import Control
 from maitre.server.reloader import Reloader
 from maitre.server.sync_reports import plans
-from maitre.server.syncer import NO_HUB, PREFIX, Syncer, budget_of, prices_of
+from maitre.server.syncer import NO_HUB, Syncer, budget_of, prices_of
 from maitre.server.trust import Identity
 from maitre.store.sql import StoreError
 from maitre.store.sync import keep_alerts
@@ -132,7 +133,7 @@ class Sync:
                 carry = functools.partial(keep_alerts, budget=new.name, before=shares[new.name], after=new.usd)
                 with contextlib.suppress(StoreError):  # at worst a warning is repeated; the cap must not wait
                     await treasury.ledger.database.write(carry)
-        self._limits = {PREFIX + cap.name: cap.usd for cap in caps}
+        self._limits = {HUB_PREFIX + cap.name: cap.usd for cap in caps}
 
     async def _preview(self, _: web.BaseRequest, identity: Identity) -> object:
         identity.require_admin("Seeing what a sync sends")

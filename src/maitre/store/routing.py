@@ -11,11 +11,13 @@ from maitre.store.sql import Connection, marks
 VERDICTS_LAST_MS = 30 * 86_400_000
 LATEST_VERDICTS = 100  # that count, for each subject
 
+_SUBJECT = "intent = ? AND provider = ? AND model = ? AND effort = ?"
 Subject = tuple[str, str, str, str]  # intent, provider, model, effort
 
 
 class Verdict(Struct, frozen=True):
-    call: str
+    judged: str
+    attempt: str
     at: int
     intent: str
     provider: str
@@ -40,12 +42,18 @@ def set_quota(db: Connection, provider: str, quota: str) -> None:
     db.execute(query, (provider, quota))
 
 
+def forget_quota(db: Connection, provider: str) -> None:
+    db.execute("DELETE FROM plans WHERE provider = ?", (provider,))
+
+
 def add_verdicts(db: Connection, verdicts: Iterable[Verdict]) -> None:
+    latest = {verdict.attempt: verdict for verdict in verdicts}.values()
+    db.executemany(f"DELETE FROM verdicts WHERE {_SUBJECT} AND attempt = ?", [(*v.subject, v.attempt) for v in latest])
     db.executemany(
         f"""INSERT INTO verdicts VALUES ({marks(len(Verdict.__struct_fields__))})
-            ON CONFLICT (call) DO UPDATE SET at = excluded.at, source = excluded.source, good = excluded.good,
-                input = excluded.input, output = excluded.output""",
-        map(astuple, verdicts),
+            ON CONFLICT (judged) DO UPDATE SET attempt = excluded.attempt, at = excluded.at, source = excluded.source,
+                good = excluded.good, input = excluded.input, output = excluded.output""",
+        map(astuple, latest),
     )
 
 
@@ -55,10 +63,10 @@ def subjects(db: Connection) -> list[Subject]:
 
 def tally(db: Connection, subject: Subject, now: int) -> Tally:
     """Drops the verdicts that have aged out, and counts the rest."""
-    where = "intent = ? AND provider = ? AND model = ? AND effort = ?"
-    latest = f"SELECT call FROM verdicts WHERE {where} AND at > ? ORDER BY at DESC LIMIT {LATEST_VERDICTS}"
+    latest = f"SELECT judged FROM verdicts WHERE {_SUBJECT} AND at > ? ORDER BY at DESC LIMIT {LATEST_VERDICTS}"
     db.execute(
-        f"DELETE FROM verdicts WHERE {where} AND call NOT IN ({latest})", (*subject, *subject, now - VERDICTS_LAST_MS)
+        f"DELETE FROM verdicts WHERE {_SUBJECT} AND judged NOT IN ({latest})",
+        (*subject, *subject, now - VERDICTS_LAST_MS),
     )
     sums = ", ".join(f"coalesce(sum({column}), 0)" for column in ("good", "1", "input", "output"))
-    return Tally(*subject[1:], *db.execute(f"SELECT {sums} FROM verdicts WHERE {where}", subject).fetchone())
+    return Tally(*subject[1:], *db.execute(f"SELECT {sums} FROM verdicts WHERE {_SUBJECT}", subject).fetchone())

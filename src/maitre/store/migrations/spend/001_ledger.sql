@@ -125,9 +125,10 @@ CREATE TABLE refusals (
 -- What each plan last said of its quota.
 CREATE TABLE plans (provider TEXT PRIMARY KEY, quota TEXT NOT NULL) WITHOUT ROWID;
 
--- Whether answers were good. A later verdict on the same call replaces the earlier one.
+-- Whether answers were good. A later verdict on the same attempt or sample replaces the earlier one.
 CREATE TABLE verdicts (
-    call TEXT PRIMARY KEY,
+    judged TEXT PRIMARY KEY,  -- the attempt, or a sample that any of the subject's attempts may answer
+    attempt TEXT NOT NULL,
     at INTEGER NOT NULL,
     intent TEXT NOT NULL,
     provider TEXT NOT NULL,
