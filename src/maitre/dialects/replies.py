@@ -91,7 +91,9 @@ class Reading:
         costs = [self._counts.get("cost")]
         if self._counts.get("is_byok"):  # that is only its fee, and the model's own provider bills the rest
             costs.append(table(self._counts.get("cost_details")).get("upstream_inference_cost"))
-        known = all(isinstance(cost, int | float) and 0 <= cost < 10**6 for cost in costs)
+        known = all(
+            isinstance(cost, int | float) and not isinstance(cost, bool) and 0 <= cost < 10**6 for cost in costs
+        )
         return sum(map(parse_usd, costs)) if known else None
 
     def read_whole(self, data: bytes) -> None:

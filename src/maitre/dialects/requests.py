@@ -117,7 +117,7 @@ class Body:
             return self.data
         try:
             return msgspec.json.encode({**_OBJECT.decode(self.data), **changes})
-        except UnicodeDecodeError:
+        except MALFORMED:
             raise CallError("invalid_request", "A field name in the body is not UTF-8") from None
 
 

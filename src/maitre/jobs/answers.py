@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 LARGEST_RESULT = 8 * 2**20
 LARGEST_SCHEMA = 2**16
 _FENCED = re.compile(r"```[a-z]*\s*(.*)```", re.DOTALL | re.IGNORECASE)
+# What jsonschema lets through from a bad URI or pattern, or a `$ref` that loops or leads to no schema
+_MISLED = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, RecursionError, re.error)
 
 
 def check_reply(body: bytes) -> None:
@@ -34,19 +36,23 @@ def unfenced(text: str) -> str:
 
 def schema_fault(schema: bytes, body: bytes) -> CallError | None:
     """The answer is JSON by itself, or in one Markdown fence."""
+    from jsonschema.exceptions import UnknownType
     from referencing.exceptions import Unresolvable
 
     text = reply_text(table(decoded(body))).strip()
     try:
         answer = msgspec.json.decode(unfenced(text))
-        if (error := next(validator(schema).iter_errors(answer), None)) is None:
-            return None
-        fault = f"{error.json_path}: {error.message[:300]}"
     except MALFORMED:
-        fault = "it is not JSON"
+        return CallError("invalid_answer", "The answer does not fit the schema: it is not JSON")
+    try:
+        fault = next(validator(schema).iter_errors(answer), None)
+    except (*_MISLED, UnknownType) as error:
+        return CallError("invalid_answer", f"The schema cannot be applied to the answer: {str(error)[:300]}")
     except Unresolvable as error:
         raise CallError("invalid_request", f"The schema refers to {error.ref!r}, and maitre fetches nothing") from None
-    return CallError("invalid_answer", f"The answer does not fit the schema: {fault}")
+    if fault is None:
+        return None
+    return CallError("invalid_answer", f"The answer does not fit the schema: {fault.json_path}: {fault.message[:300]}")
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,6 +66,6 @@ def validator(schema: bytes) -> "Validator":
     try:
         kind = validator_for(given if isinstance(given.get("$schema"), str) else {})
         kind.check_schema(given)
-    except (SchemaError, RecursionError) as error:
+    except (SchemaError, *_MISLED) as error:
         raise CallError("invalid_request", f"The schema is not valid: {str(error).splitlines()[0][:300]}") from None
     return kind(given, registry=Registry())

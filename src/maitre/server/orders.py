@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -11,7 +12,7 @@ from msgspec import Raw
 from maitre.backends.credentials import Headers
 from maitre.core.errors import CallError, suggest
 from maitre.core.ids import new_id
-from maitre.core.jsontext import MALFORMED, decoded
+from maitre.core.jsontext import MALFORMED
 from maitre.core.labels import Labels, parse_labels, parse_name
 from maitre.dialects.requests import Body
 from maitre.dialects.routes import ROUTES
@@ -51,7 +52,7 @@ class Orders:
         self._labels: dict[tuple[tuple[str, bytes], ...], Labels] = {}
 
     def read(self, fields: Mapping[str, Raw], key: str | None = None) -> Order:
-        endpoint = decoded(fields["endpoint"]) if "endpoint" in fields else _QUEUED[0]
+        endpoint = _value("endpoint", fields["endpoint"]) if "endpoint" in fields else _QUEUED[0]
         if endpoint not in _QUEUED:
             raise CallError("invalid_request", f"endpoint: {suggest(str(endpoint), _QUEUED)}")
         if "body" not in fields:
@@ -59,7 +60,7 @@ class Orders:
         body = Body(ROUTES[endpoint], bytes(fields["body"]))
         request = Request(new_id("call"), body, self._labels_of(fields), self._headers, [])
         request.most_urgent = self._identity.most_urgent
-        own = {name: decoded(fields[name]) for name in _OWN_FIELDS[2:] if name in fields}
+        own = {name: _value(name, fields[name]) for name in _OWN_FIELDS[2:] if name in fields}
         request.key = key if own.get("key") is None else checked(parse_name, own["key"])
         if own.get("workspace") is not None or body.fields.model == AGENT_TIER:
             self._identity.require_admin("Starting an agent in a workspace")
@@ -81,7 +82,7 @@ class Orders:
                 if name not in Labels.__struct_fields__:
                     known = (*_OWN_FIELDS, *Labels.__struct_fields__)
                     raise CallError("invalid_request", f"Unknown field {name[:40]!r}; {suggest(name, known)}")
-                if isinstance(value := decoded(raw), list | dict):
+                if isinstance(value := _value(name, raw), list | dict):
                     raise CallError("invalid_request", f"Label {name}: expected text, a number, true or false")
                 if value is not None:
                     texts[name] = value if isinstance(value, str) else raw.decode()
@@ -89,6 +90,14 @@ class Orders:
                 texts["priority"] = texts.get("priority") or "background"
             self._labels[given] = parse_labels(self._identity.over(texts))
         return self._labels[given]
+
+
+def _value(name: str, raw: Raw) -> Any:
+    """A field that cannot be read must not pass for one that is absent."""
+    try:
+        return msgspec.json.decode(raw)
+    except MALFORMED as error:
+        raise CallError("invalid_request", f"{name} cannot be read: {error}") from None
 
 
 def _folder(given: object) -> str:
