@@ -25,7 +25,7 @@ _INTRODUCTION = """<!-- make docs writes this page from the commands' own help. 
 # Commands
 
 An error is one line on standard error, with a non-zero exit. `--help` works after every command.
-`maitre --install-completion` sets up completion for bash, zsh or fish.
+`maitre --install-completion` sets up completion for bash, zsh or fish. In zsh, a session's first Tab only loads it.
 """
 
 

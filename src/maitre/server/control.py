@@ -34,8 +34,9 @@ def json_response(value: object, status: int = 200) -> web.Response:
 def checked(parse: Callable[..., T], *given: object) -> T:
     try:
         return parse(*given)
-    except ValueError as error:
-        raise CallError("invalid_request", str(error)) from None
+    except ValueError as error:  # it may quote a value of any length, before or after its reason
+        said = str(error)
+        raise CallError("invalid_request", said if len(said) < 800 else f"{said[:300]}…{said[-300:]}") from None
 
 
 def page_size(request: web.BaseRequest, usual: int, most: int) -> int:
