@@ -92,7 +92,7 @@ class Orders:
         return self._labels[given]
 
 
-def _value(name: str, raw: Raw) -> Any:
+def _value(name: str, raw: bytes | Raw) -> Any:
     """A field that cannot be read must not pass for one that is absent."""
     try:
         return msgspec.json.decode(raw)
