@@ -43,16 +43,22 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+Environment = Mapping[str, str] | None
+Start = Callable[[Sequence[str | Path], Path, Environment, Path], subprocess.Popen[bytes]]
+
+
+def spawned(command: Sequence[str | Path], home: Path, env: Environment, log: Path) -> subprocess.Popen[bytes]:
+    with log.open("ab") as output:
+        return subprocess.Popen(command, cwd=home, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+
 @contextlib.contextmanager
 def running(
-    command: Sequence[str | Path], home: Path, ready: Callable[[], bool], env: Mapping[str, str] | None = None
+    command: Sequence[str | Path], home: Path, ready: Callable[[], bool], env: Environment = None, start: Start = spawned
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `command` in the folder `home`, which also gets its output, and yield once it is `ready`."""
     log = home / LOG_NAME
-    with log.open("ab") as output:
-        process = subprocess.Popen(
-            command, cwd=home, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
-        )
+    process = start(command, home, env, log)
     try:
         deadline = time.monotonic() + START_TIMEOUT
         while not ready():

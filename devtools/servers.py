@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devtools.model import model_file
-from devtools.processes import LOG_NAME, answers, free_port, running, scratch_folder
+from devtools.processes import LOG_NAME, Start, answers, free_port, running, scratch_folder, spawned
 from devtools.programs import program
 
 MODEL_NAME = "tiny"
@@ -86,6 +86,7 @@ def gateway(
     command: Sequence[str | Path] = MAITRE,
     port: int = 0,
     prepare: Callable[[Path], None] | None = None,
+    start: Start = spawned,
 ) -> Iterator[Server]:
     """`maitre serve ARGS`, with `config_text` as its maitre.toml. `command` is how to run maitre."""
     with scratch_folder() as home:
@@ -93,14 +94,14 @@ def gateway(
             (home / "maitre.toml").write_text(config_text)
         if prepare:
             prepare(home)
-        with gateway_at(home, *args, command=command, port=port) as server:
+        with gateway_at(home, *args, command=command, port=port, start=start) as server:
             yield server
 
 
 @contextmanager
-def gateway_at(home: Path, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0) -> Iterator[Server]:
+def gateway_at(home: Path, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0, start: Start = spawned) -> Iterator[Server]:
     serve = [*command, "serve", "--listen", f"127.0.0.1:{port}", *args]
     announcement = home / "gateway.json"
     announcement.unlink(missing_ok=True)  # a gateway that was killed leaves it
-    with running(serve, home, announcement.exists, at_home(home)) as process:
+    with running(serve, home, announcement.exists, at_home(home), start) as process:
         yield Server(json.loads(announcement.read_text())["url"], process, home)

@@ -8,6 +8,7 @@ import pytest
 
 from devtools import servers
 from devtools.postgres import postgres as postgres_server
+from tests.forks import forked
 from tests.harness import Gateway
 from tests.real.conftest import started
 from tests.standin import Standin
@@ -40,7 +41,7 @@ async def serve():
             gateways = []
 
             async def start(config=None, *args):
-                server = await asyncio.to_thread(stack.enter_context, servers.gateway(config, *args))
+                server = await asyncio.to_thread(stack.enter_context, servers.gateway(config, *args, start=forked))
                 gateways.append(Gateway(server, http, stack))
                 return gateways[-1]
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from yarl import URL
 
-from devtools.processes import stop
+from devtools.processes import scratch_folder, stop
+from pathlib import Path
+from tests.forks import Forked, forked
 from devtools.servers import MAITRE, at_home, gateway_at
 from tests.standin import CHAT
 
@@ -34,9 +36,14 @@ def one_queue(url, queue="", provider="", rest=""):
 
 
 async def command(home, *args, stdin="", **variables):
-    env = at_home(home, **variables)
-    run = [*MAITRE, *map(str, args)]
-    return await asyncio.to_thread(subprocess.run, run, env=env, input=stdin, capture_output=True, text=True)
+    def run():
+        with scratch_folder() as folder:
+            streams = [folder / name for name in ("in", "out", "errors")]
+            streams[0].write_text(stdin)
+            code = Forked([*MAITRE, *args], Path.cwd(), at_home(home, **variables), streams).wait()
+            return subprocess.CompletedProcess(args, code, streams[1].read_text(), streams[2].read_text())
+
+    return await asyncio.to_thread(run)
 
 
 @dataclass
@@ -63,7 +70,7 @@ class Gateway:
 
     async def restart(self):
         await asyncio.to_thread(stop, self.process)
-        server = await asyncio.to_thread(self._stack.enter_context, gateway_at(self.home))
+        server = await asyncio.to_thread(self._stack.enter_context, gateway_at(self.home, start=forked))
         self.url, self.process = server.url, server.process
 
     def expect_traceback(self):
