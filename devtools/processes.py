@@ -54,7 +54,11 @@ def spawned(command: Sequence[str | Path], home: Path, env: Environment, log: Pa
 
 @contextlib.contextmanager
 def running(
-    command: Sequence[str | Path], home: Path, ready: Callable[[], bool], env: Environment = None, start: Start = spawned
+    command: Sequence[str | Path],
+    home: Path,
+    ready: Callable[[], bool],
+    env: Environment = None,
+    start: Start = spawned,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `command` in the folder `home`, which also gets its output, and yield once it is `ready`."""
     log = home / LOG_NAME
@@ -76,7 +80,9 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     """Ask the process to stop; then kill it, and any worker that it left behind."""
     if process.poll() is not None:
         return
-    workers = psutil.Process(process.pid).children(recursive=True)
+    workers = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        workers = psutil.Process(process.pid).children(recursive=True)
     process.terminate()
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):

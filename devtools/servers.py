@@ -99,7 +99,9 @@ def gateway(
 
 
 @contextmanager
-def gateway_at(home: Path, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0, start: Start = spawned) -> Iterator[Server]:
+def gateway_at(
+    home: Path, *args: str, command: Sequence[str | Path] = MAITRE, port: int = 0, start: Start = spawned
+) -> Iterator[Server]:
     serve = [*command, "serve", "--listen", f"127.0.0.1:{port}", *args]
     announcement = home / "gateway.json"
     announcement.unlink(missing_ok=True)  # a gateway that was killed leaves it

@@ -67,3 +67,9 @@ def postgres():
 def database_url(request):
     """Runs a test on both databases. None stands for SQLite."""
     return request.getfixturevalue("postgres").database() if request.param == "postgres" else None
+
+
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that no worker is left with one at the end."""
+    long = ("tests/real/", "tests/gateway/test_slots", "tests/money/test_faults", "tests/cluster/")
+    items.sort(key=lambda item: not item.nodeid.startswith(long))

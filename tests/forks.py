@@ -67,4 +67,6 @@ def _become_maitre(args, cwd, env, streams):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT if number else os.O_RDONLY), number)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.argv, sys.dont_write_bytecode = ["maitre", *args], False
+    sys.orig_argv = [*MAITRE, *args]
+    sys.path[:0] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     runpy.run_module("maitre", run_name="__main__")

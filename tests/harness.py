@@ -5,13 +5,13 @@ import inspect
 import json
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from yarl import URL
 
 from devtools.processes import scratch_folder, stop
-from pathlib import Path
-from tests.forks import Forked, forked
 from devtools.servers import MAITRE, at_home, gateway_at
+from tests.forks import Forked, forked
 from tests.standin import CHAT
 
 

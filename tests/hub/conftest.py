@@ -12,6 +12,7 @@ from devtools.browser import chromium, strict_page
 from devtools.hub import hub_at
 from devtools.processes import scratch_folder, stop
 from maitre.core.clock import day_of, now_ms
+from tests.forks import forked
 from tests.harness import Answer, command
 from tests.standin import answering
 
@@ -24,7 +25,7 @@ class Hub:
         self.home, self.url = stack.enter_context(scratch_folder()), ""
 
     async def start(self):
-        server = hub_at(self.home, *self._args, database=self.database, port=urlsplit(self.url).port or 0)
+        server = hub_at(self.home, *self._args, database=self.database, port=urlsplit(self.url).port or 0, start=forked)
         server = await asyncio.to_thread(self._stack.enter_context, server)
         self.url, self.process, self.output = server.url, server.process, server.output
 

@@ -14,7 +14,7 @@ from maitre.routing.terms import Ask
 from maitre.store.spend import Entry
 
 
-class Request(Struct, gc=False):
+class Request(Struct):
     id: str
     body: Body
     labels: Labels

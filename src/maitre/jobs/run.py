@@ -42,7 +42,6 @@ class Run:
         self._engine, self._board, self._job, self._on_grant = engine, board, claimed.job, on_grant
         self._terms = claimed.terms
         self.request = claimed.request(self._terms)
-        self.request.before_send, self.request.keep = self._before_send, self._keep
         self._attempts: list[str] = []
         self._wasted = 0  # on answers that did not fit the schema
 
@@ -51,6 +50,7 @@ class Run:
         if self._job.requested_model == USER_TIER:
             await self._change(functools.partial(states.move, status="needs_input"))
             return None
+        self.request.before_send, self.request.keep = self._before_send, self._keep
         try:
             reply = await self._engine.run(self.request, self)
             if not (reply.refused or (reply.entry and "failed" in reply.entry.flags)):
@@ -62,6 +62,7 @@ class Run:
             return None
         finally:
             self._board.settled(self._attempts)
+            self.request.before_send = self.request.keep = None  # so that no cycle waits for the collector
         if held and not self.request.may_have_run:
             return await self.put_back(failure)
         await self._change(functools.partial(states.fail, failure=failure, again=again or held))
