@@ -16,7 +16,7 @@ from benchmarks import servers
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.payloads import chat_body
 from benchmarks.report import table, verdict
-from benchmarks.upstream import CHAT, END, WORD, open_stream, upstream
+from benchmarks.upstream import CHAT, END, chunk, open_stream, upstream
 
 RUNS, STREAMS, CHUNKS, PACE = 3, 8, 200, 0.02  # as eight models that write 50 tokens a second
 WAITING = 10_000
@@ -25,8 +25,8 @@ ASKED = json.loads(chat_body(1000)) | {"stream": True}
 
 async def paced(request: web.BaseRequest) -> web.StreamResponse:
     stream = await open_stream(request)
-    for _ in range((await request.json())["max_tokens"]):
-        await stream.write(WORD)
+    for number in range((await request.json())["max_tokens"]):
+        await stream.write(chunk({"content": f" word{number}"}))  # LiteLLM cuts a stream that repeats itself
         await asyncio.sleep(PACE)
     await stream.write(END)
     return stream

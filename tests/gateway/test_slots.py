@@ -159,7 +159,7 @@ async def test_s6_a_stalled_reader_loses_its_slot(serve, provider):
 @pytest.mark.parametrize("warm", ["false", "true"])
 async def test_s6_memory_and_sockets_level_off_over_20000_calls(serve, provider, warm):
     rules = f"slots = 16\nwarm = {warm}\nidle_yield = '1ms'"
-    gateway = await serve(one_queue(provider.url, rules, rest='[server]\nclient_timeout = "200ms"'))
+    gateway = await serve(one_queue(provider.url, rules, rest='[server]\nclient_timeout = "3s"'))
     process, answer, stalled = psutil.Process(gateway.process.pid), provider.usual, []
     behaviours = {"error": refusing(500), "broken": broken, "cancel": hanging, "stalled": endless}
     provider.usual = lambda request, seen: behaviours.get(seen.name, answer)(request, seen)
