@@ -14,7 +14,9 @@ from devtools.servers import MAITRE
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _LIBRARIES = "aiohttp.web asyncpg filelock httptools httpx2 msgspec platformdirs psutil rich.cells sqlite3 typer uvloop"
-_CONTEXT.set_forkserver_preload([*_LIBRARIES.split(), "tomllib", "genai_prices.data", "httpcore2", __name__])
+_CONTEXT.set_forkserver_preload(
+    [*_LIBRARIES.split(), "prometheus_client", "tomllib", "genai_prices.data", "httpcore2", __name__]
+)
 _LOCK = threading.Lock()  # starting one process polls all the others, and only one poll may read an exit code
 
 
