@@ -13,10 +13,9 @@ import time
 from devtools.servers import MAITRE
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_LIBRARIES = "aiohttp.web asyncpg filelock httptools httpx2 msgspec platformdirs psutil rich.cells sqlite3 typer uvloop"
-_CONTEXT.set_forkserver_preload(
-    [*_LIBRARIES.split(), "prometheus_client", "tomllib", "genai_prices.data", "httpcore2", __name__]
-)
+_LOADED = """aiohttp.web asyncpg filelock genai_prices.data httpcore2 httptools httpx2 jsonschema platformdirs psutil
+    prometheus_client rich.cells sqlite3 typer uvloop maitre.config.source maitre.scheduling.scheduler"""
+_CONTEXT.set_forkserver_preload([*_LOADED.split(), __name__])  # nothing that draws an id as it loads
 _LOCK = threading.Lock()  # starting one process polls all the others, and only one poll may read an exit code
 
 

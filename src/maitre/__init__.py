@@ -1,10 +1,10 @@
 """One queue for every LLM call. Only the names in `__all__` are public."""
 
 import importlib
-from typing import TYPE_CHECKING
 
 from maitre.client.pools import pool
 
+TYPE_CHECKING = False  # importing `typing` for it would double the time of `import maitre`
 if TYPE_CHECKING:
     from maitre.client.asynchronous import AsyncClient, AsyncJob, Reply
     from maitre.client.blocking import Client, Job
