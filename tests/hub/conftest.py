@@ -1,19 +1,18 @@
 import asyncio
 import contextlib
 import json
-import os
 from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
 
-from devtools import Unavailable
 from devtools.browser import chromium, strict_page
 from devtools.hub import hub_at
 from devtools.processes import scratch_folder, stop
 from maitre.core.clock import day_of, now_ms
 from tests.forks import forked
 from tests.harness import Answer, command
+from tests.needs import skipped_if_unavailable
 from tests.standin import answering
 
 
@@ -87,12 +86,8 @@ def provider(provider):
 @pytest.fixture
 async def page():
     async with contextlib.AsyncExitStack() as stack:
-        try:
+        with skipped_if_unavailable():
             browser = await stack.enter_async_context(chromium())
-        except Unavailable as error:
-            if os.environ.get("CI") == "true":
-                raise
-            pytest.skip(str(error))
         yield await stack.enter_async_context(strict_page(browser))
 
 

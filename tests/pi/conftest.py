@@ -5,21 +5,17 @@ import os
 
 import pytest
 
-from devtools import Unavailable
 from devtools.pi import node_modules, search_path
 from devtools.servers import at_home
 from tests.harness import command, until
+from tests.needs import skipped_if_unavailable
 from tests.pi.agent import Agent, models
 
 
 @pytest.fixture(scope="session")
 def modules():
-    try:
+    with skipped_if_unavailable():
         return node_modules()
-    except Unavailable as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.fixture

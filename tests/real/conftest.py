@@ -3,18 +3,15 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from devtools import Unavailable, servers
+from devtools import servers
+from tests.needs import skipped_if_unavailable
 
 
 def started(server):
-    """Yield the running server. One that this machine cannot have skips its tests, except in CI."""
+    """Yield the running server."""
     with ExitStack() as stack:
-        try:
+        with skipped_if_unavailable():
             running = stack.enter_context(server)
-        except Unavailable as error:
-            if os.environ.get("CI") == "true":
-                raise
-            pytest.skip(str(error))
         yield running
 
 
